@@ -1,0 +1,25 @@
+"""Run Megatron-LM launch scripts on today's megatron-core, on a cluster or a laptop."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_ext.api import (
+        parse_and_validate_args,
+        parse_args,
+        pretrain,
+        remove_original_params,
+    )
+
+__version__ = "0.1.0"
+__all__ = ["parse_and_validate_args", "parse_args", "pretrain", "remove_original_params"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("megatron_ext.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

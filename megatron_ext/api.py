@@ -1,0 +1,87 @@
+"""The public functions. Each loads Megatron when it is called, not when it is imported."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from megatron_ext.arguments.removal import remove_original_params
+from megatron_ext.compat.imports import import_megatron
+from megatron_ext.errors import UsageError, print_notices, reporting_mistakes
+
+if TYPE_CHECKING:
+    from megatron.training.callbacks import Callback
+
+__all__ = ["parse_and_validate_args", "parse_args", "pretrain", "remove_original_params"]
+
+
+def parse_args(
+    extra_args_provider: Callable[[ArgumentParser], ArgumentParser] | None = None,
+    ignore_unknown_args: bool = False,
+) -> Namespace:
+    """Parse `sys.argv` as Megatron does. Nothing is adapted to this machine yet."""
+    with reporting_mistakes():
+        import_megatron(sys.argv[1:])
+        from megatron_ext.arguments.parsing import read_command
+
+        command = read_command(sys.argv[1:], extra_args_provider, ignore_unknown_args)
+        if command.problems:
+            raise UsageError(*command.problems)
+        if command.args.rank == 0:
+            print_notices(command.notices)
+        return command.args
+
+
+def parse_and_validate_args(
+    extra_args_provider: Callable[[ArgumentParser], ArgumentParser] | None = None,
+    ignore_unknown_args: bool = False,
+    args_defaults: Mapping[str, Any] | None = None,
+) -> Namespace:
+    """Parse `sys.argv`, adapt it to this machine, check it, and register it for `get_args()`.
+
+    `args_defaults` supplies the arguments that would otherwise be `None`.
+    """
+    with reporting_mistakes():
+        import_megatron(sys.argv[1:])
+        from megatron_ext.arguments.parsing import read_command
+        from megatron_ext.arguments.validation import register, validate
+
+        command = read_command(sys.argv[1:], extra_args_provider, ignore_unknown_args)
+        validate(command, defaults=args_defaults)
+        if command.problems:
+            raise UsageError(*command.problems)
+        if command.args.rank == 0:
+            print_notices(command.notices)
+        register(command.args)
+        return command.args
+
+
+def pretrain(
+    argv: Sequence[str] | None = None,
+    *,
+    extra_args_provider: Callable[[ArgumentParser], ArgumentParser] | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+    forward_step: Callable[..., Any] | None = None,
+    dataset_provider: Callable[..., Any] | None = None,
+    callbacks: Iterable[Callback] = (),
+) -> None:
+    """Train a GPT through Megatron's own `pretrain()`. It can be called again afterwards.
+
+    Args:
+        argv: The flags; `sys.argv[1:]` by default.
+        extra_args_provider: Takes the parser, adds or removes arguments, and returns it.
+        args_defaults: Values for the arguments that would otherwise be `None`.
+        forward_step: Megatron's `(data_iterator, model) -> (output, loss_function)`.
+        dataset_provider: Megatron's `(sample_counts) -> (train, valid, test)`.
+        callbacks: Instances of `megatron.training.callbacks.Callback`.
+    """
+    flags = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    with reporting_mistakes():
+        import_megatron(flags)
+        from megatron_ext.arguments.parsing import read_command
+        from megatron_ext.training.run import train
+
+        command = read_command(flags, extra_args_provider)
+        train(command, args_defaults, forward_step, dataset_provider, list(callbacks))

@@ -1,0 +1,1 @@
+"""The command line: parsing, rank discovery, rules, and where each value came from."""

@@ -1,0 +1,55 @@
+"""`--use-checkpoint-args`: the checkpoint beats the defaults, and the user beats the checkpoint."""
+
+import copy
+import io
+from contextlib import redirect_stdout
+
+from megatron.training.checkpointing import load_args_from_checkpoint
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.upstream import blaming_the_flags
+
+# Parts of the architecture that upstream stores and does not restore.
+_ALSO_RESTORED = """
+    layernorm_epsilon layernorm_zero_centered_gamma qk_layernorm qk_l2_norm quick_geglu
+    window_size window_attn_skip_freq no_rope_freq softmax_type attn_logit_softcapping
+    attention_output_gate apply_residual_connection_post_layernorm use_rope_scaling
+    rope_scaling_factor rotary_seq_len_interpolation_factor rope_type rotary_scaling_factor mscale
+    mscale_all_dim original_max_position_embeddings yarn_original_max_position_embeddings
+    yarn_beta_fast yarn_beta_slow multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim
+    qk_pos_emb_head_dim v_head_dim moe_router_num_groups moe_router_group_topk
+    moe_shared_expert_gate make_vocab_size_divisible_by
+"""
+_TOKENIZER_FILES = "vocab_file merge_file vocab_size"
+
+
+def apply_checkpoint_args(command: Command) -> None:
+    args = command.args
+    folders = [dest for dest in ("load", "pretrained_checkpoint") if getattr(args, dest)]
+    restored, stored = copy.copy(args), None
+    for dest in folders:
+        with redirect_stdout(io.StringIO()), blaming_the_flags(command):
+            result = load_args_from_checkpoint(restored, load_arg=dest)
+        if isinstance(result, tuple):
+            stored = result[1]
+            break
+    if stored is None:
+        where = " or ".join(map(command.spell, folders))
+        complete = args.num_layers and args.hidden_size
+        report = command.notices if folders and complete else command.problems
+        report.append(
+            f"--use-checkpoint-args found no checkpoint in {where}."
+            if folders
+            else "--use-checkpoint-args needs --load or --pretrained-checkpoint."
+        )
+        return
+
+    same_tokenizer = args.use_tokenizer_model_from_checkpoint_args and not (
+        command.given("tokenizer_type") or command.given("tokenizer_model")
+    )
+    for dest in (_ALSO_RESTORED + (_TOKENIZER_FILES if same_tokenizer else "")).split():
+        if hasattr(stored, dest):
+            setattr(restored, dest, getattr(stored, dest))
+    for dest, value in vars(restored).items():
+        if value != getattr(args, dest, None) and not command.given(dest):
+            command.choose(dest, value, source="checkpoint")

@@ -1,0 +1,166 @@
+"""Fits a command to a machine. Defaults adapt; a typed flag works, is refused, or is swapped aloud."""
+
+import os
+from collections.abc import Iterator
+
+from megatron_ext.arguments.address import spans_nodes
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.machine import Machine
+
+# Switches that change how a model is computed but not which model it is, by what they need.
+# Without that they are refused, or, under --device cpu, turned off with a notice.
+_NEED_A_GPU = """
+    cuda_graph_impl cuda_graph_modules cuda_graph_scope_deprecated enable_cuda_graph
+    external_cuda_graph optimizer_cuda_graph inference_cuda_graph_scope nccl_ub use_sharp
+    sharp_enabled_group fsdp_manual_registration nccl_communicator_config_path
+    high_priority_stream_groups high_priority_a2a_comm_stream optimizer_cpu_offload
+    use_ring_exchange_p2p moe_enable_deepep moe_shared_expert_overlap log_energy log_straggler
+    log_memory_to_tensorboard log_device_memory_used record_memory_history gpu_sniff_test_interval
+    nvtx_ranges flight_recorder_dump_path pipeline_model_parallel_comm_backend
+"""
+_NEED_TE_INSTALLED = """
+    moe_permute_fusion moe_router_fusion use_precision_aware_optimizer main_grads_dtype
+    main_params_dtype exp_avg_dtype exp_avg_sq_dtype te_rng_tracker
+"""
+_NEED_TE_LAYERS = """
+    fp8 fp4 fp8_recipe fp8_param_gather fp4_param_gather fp8_output_proj first_last_layers_bf16
+    cross_entropy_mxfp8_grad te_precision_config_file moe_router_padding_for_quantization
+    moe_router_padding_for_fp8 tp_comm_overlap symmetric_ar_type delay_wgrad_compute
+    overlap_moe_expert_parallel_comm overlap_dispatch_backward_with_experts_wgrad
+    fine_grained_activation_offloading offload_modules cpu_offloading_num_layers
+    use_te_activation_func use_transformer_engine_op_fuser fused_residual_rmsnorm
+    use_grouped_gemm_for_dense_mlp use_grouped_gemm_for_shared_expert moe_use_grouped_tensor
+    moe_single_grouped_weight moe_single_grouped_bias moe_paged_stash moe_megakernel_backend
+    mla_down_proj_fusion flash_attention_version batch_invariant_mode log_max_attention_logit
+    logit_dtype tensor_parallel_num_weight_shards expert_tensor_parallel_num_weight_shards
+    tensor_parallel_num_sequence_shards
+"""
+_NEED_A_PACKAGE = {
+    "async_save": "nvidia_resiliency_ext",
+    "use_persistent_ckpt_worker": "nvidia_resiliency_ext",
+    "enable_ft_package": "nvidia_resiliency_ext",
+    "wandb_project": "wandb",
+    "use_gigatoken": "gigatoken",
+}
+# Choices that only a GPU can run, and the CPU's counterpart.
+_GPU_CHOICES = {
+    "distributed_backend": ({"nccl"}, "gloo"),
+    "transformer_impl": ({"transformer_engine", "inference_optimized"}, "torch"),
+    "moe_token_dispatcher_type": ({"flex"}, "alltoall"),
+    "cross_entropy_fusion_impl": ({"te", "liger"}, "native"),
+}
+
+_RUN_IT_HERE = "Leave it out, or pass --device cpu to run this command on the CPU without it."
+
+
+def fit_to_machine(command: Command, machine: Machine) -> None:
+    """Settle `device` and `transformer_impl`, and everything that follows from them."""
+    args = command.args
+    swap = args.device == "cpu"
+    _choose_device(command, machine)
+    cpu = args.device == "cpu"
+    has_te = machine.transformer_engine and not cpu
+    command.adapt(
+        transformer_impl="transformer_engine" if has_te else "local" if args.spec else "torch"
+    )
+    swapped = []
+    for dest, lack, replacement in _unavailable(command, machine):
+        if swap:
+            swapped.append(command.spell(dest) + (f" -> {replacement}" if replacement else " off"))
+        else:
+            way_out = _RUN_IT_HERE if cpu else "Leave it out, or see docs/hardware.md."
+            command.problems.append(f"{command.spell(dest)} needs {lack}. {way_out}")
+        command.drop(dest)
+        if replacement:
+            setattr(args, dest, replacement)
+    if swapped:
+        command.notices.append("--device cpu swapped: " + ", ".join(swapped))
+    _adapt_defaults(command, machine)
+
+
+def _choose_device(command: Command, machine: Machine) -> None:
+    args = command.args
+    if args.device == "cpu":
+        if machine.transformer_engine and not machine.assumed:
+            command.problems.append(
+                "--device cpu came too late: Megatron has already loaded Transformer Engine. "
+                "Give it on the command line, or hide the GPUs with CUDA_VISIBLE_DEVICES=''."
+            )
+        return
+    if not machine.gpus and args.device == "cuda":
+        command.problems.append(
+            "--device cuda: torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    elif not machine.gpus and spans_nodes(args.dist_url, args.world_size, os.environ):
+        command.problems.append(
+            f"this job spans several nodes, and {os.uname().nodename} has no GPU that torch can "
+            "use. Check its driver with nvidia-smi, or pass --device cpu to train on CPUs."
+        )
+    elif not machine.assumed and 0 < machine.gpus <= args.local_rank:
+        if not args.external_gpu_device_mapping:
+            command.problems.append(
+                f"local rank {args.local_rank} has no GPU: this process sees {machine.gpus}. Start "
+                "fewer processes per node, or pass --external-gpu-device-mapping if the "
+                "scheduler gives each its own."
+            )
+    args.device = "cuda" if machine.gpus else "cpu"
+
+
+def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str, str | None]]:
+    """Each typed flag that cannot work here, what it lacks, and the value that can replace it."""
+    args = command.args
+    cpu = args.device == "cpu"
+    has_te = machine.transformer_engine and not cpu
+    for dest, (choices, replacement) in _GPU_CHOICES.items():
+        if command.given(dest) and getattr(args, dest) in choices:
+            if cpu:
+                yield dest, "a GPU, and torch finds none", replacement
+            elif not has_te and getattr(args, dest) in ("transformer_engine", "te"):
+                yield dest, "Transformer Engine, which is not installed", replacement
+
+    lacks = {}
+    if cpu:
+        lacks |= dict.fromkeys(_NEED_A_GPU.split(), "a GPU, and torch finds none")
+    if not has_te:
+        needs_te = (_NEED_TE_INSTALLED + _NEED_TE_LAYERS).split()
+        lacks |= dict.fromkeys(needs_te, "a GPU with Transformer Engine")
+    elif args.transformer_impl in ("torch", "local"):
+        lacks |= dict.fromkeys(_NEED_TE_LAYERS.split(), "--transformer-impl transformer_engine")
+    for dest, package in _NEED_A_PACKAGE.items():
+        if command.changed(dest) and not machine.has(package):
+            lacks[dest] = f"the package {package.replace('_', '-')}, which is not installed"
+    yield from ((dest, lack, None) for dest, lack in lacks.items() if command.changed(dest))
+
+
+def _adapt_defaults(command: Command, machine: Machine) -> None:
+    args = command.args
+    cpu = args.device == "cpu"
+
+    def has_apex(extension: str) -> bool:
+        return not cpu and machine.has(extension)
+
+    if cpu:
+        # Loader processes would take cores from the ranks.
+        command.adapt(distributed_backend="gloo", num_workers=0, pin_memory=False)
+    if args.use_torch_fsdp2 or not has_apex("fused_weight_gradient_mlp_cuda"):
+        command.adapt(gradient_accumulation_fusion=False)
+    if not has_apex("scaled_masked_softmax_cuda"):
+        command.adapt(masked_softmax_fusion=False)
+    if args.transformer_impl in ("torch", "local"):
+        command.adapt(apply_rope_fusion=False)
+        if args.normalization != "LayerNorm" or not has_apex("fused_layer_norm_cuda"):
+            command.adapt(no_persist_layer_norm=True)
+    if args.transformer_impl == "torch":
+        args.create_attention_mask_in_dataloader = False
+
+
+def cuda_environment(command: Command, machine: Machine) -> dict[str, str]:
+    """The CUDA variables that Megatron insists on, unless the user has set them."""
+    args = command.args
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    if name in os.environ and args.device == "cuda" and not machine.assumed:
+        return {}
+    if args.use_megatron_fsdp or args.use_torch_fsdp2:
+        return {name: "8"}  # CUDA's own default.
+    splits_layers = args.tensor_model_parallel_size > 1 or args.context_parallel_size > 1
+    return {name: "1"} if splits_layers and not args.overlap_moe_expert_parallel_comm else {}

@@ -1,0 +1,71 @@
+"""The parser: upstream's arguments, our changes to them, and the user's."""
+
+import argparse
+import difflib
+from argparse import Action, ArgumentParser
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from megatron.training.argument_utils import ArgumentGroupFactory
+from megatron.training.arguments import add_megatron_arguments
+
+from megatron_ext.arguments.options import EXTRA_CHOICES, OPTION_GROUPS
+from megatron_ext.arguments.removal import remove_original_params
+from megatron_ext.errors import UsageError
+
+ArgumentsProvider = Callable[[ArgumentParser], ArgumentParser]
+
+
+class Parser(ArgumentParser):
+    """Collects bad values instead of stopping at the first."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.rejected: list[tuple[Action, list[str], str]] = []
+
+    def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
+        words = list(arg_strings)
+        try:
+            return super()._get_values(action, arg_strings)
+        except Exception as error:  # Upstream's converters also raise KeyError, SyntaxError...
+            self.rejected.append((action, words, _expectation(action, words, error)))
+            return argparse.SUPPRESS
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def _expectation(action: Action, words: list[str], error: Exception) -> str:
+    if action.choices is not None:
+        choices = [str(getattr(choice, "name", choice)) for choice in action.choices]
+        close = difflib.get_close_matches(words[0], choices, n=1) if words else []
+        hint = f" Did you mean {close[0]}?" if close and close != words[:1] else ""
+        return f"choose from {', '.join(choices)}.{hint}"
+    if action.type in (int, float):
+        return "expected a whole number." if action.type is int else "expected a number."
+    return f"{getattr(error, 'message', error) or 'not a valid value'}."
+
+
+def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
+    parser = Parser(
+        usage="%(prog)s FLAGS",
+        description="Train a GPT with Megatron-LM's flags.",
+        allow_abbrev=False,
+        # A flag that a later release adds must not break a provider that already defines it.
+        conflict_handler="resolve",
+    )
+    add_megatron_arguments(parser)
+    for title, options in OPTION_GROUPS.items():
+        ArgumentGroupFactory(options).build_group(parser, f"megatron_ext {title}")
+    group = parser.add_argument_group("megatron_ext choices")
+    for dest, (choices, explanation) in EXTRA_CHOICES.items():
+        original = next(action for action in parser._actions if action.dest == dest)
+        remove_original_params(parser, dest)
+        group.add_argument(
+            *original.option_strings,
+            dest=dest,
+            default=original.default,
+            choices=[*(original.choices or ()), *choices],
+            help=f"{original.help} {explanation}",
+        )
+    return (provider(parser) if provider else None) or parser

@@ -1,0 +1,109 @@
+"""From words to a `Command`."""
+
+import dataclasses
+import difflib
+import os
+import shlex
+from argparse import Action
+from collections.abc import Iterator, Sequence
+
+from megatron.training.utils import setup_multi_storage_client
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.parser import ArgumentsProvider, build_parser
+from megatron_ext.arguments.ranks import fill_in_ranks
+from megatron_ext.arguments.settings import Setting, split_words
+from megatron_ext.errors import UsageError
+
+
+def read_command(
+    argv: Sequence[str], provider: ArgumentsProvider | None = None, ignore_unknown: bool = False
+) -> Command:
+    """Parse `argv`. Mistakes are collected in the result's `problems`."""
+    command = Command(build_parser(provider))
+    settings = split_words(argv, command.parser._option_string_actions)
+    _parse(command, list(_recognized(command, settings, ignore_unknown)), ignore_unknown)
+
+    args = command.args
+    fill_in_ranks(args, command.settings, os.environ)
+    # Upstream's parse_args leaves these for its validation and its file access.
+    args._is_global_batch_size_explicitly_specified = command.given("global_batch_size")
+    if getattr(args, "disable_msc_deprecated", False):
+        args.enable_msc = False
+    setup_multi_storage_client(getattr(args, "enable_msc", False))
+    return command
+
+
+def _recognized(
+    command: Command, settings: list[Setting], ignore_unknown: bool
+) -> Iterator[Setting]:
+    flags = command.parser._option_string_actions
+    by_dashed_name = {flag.replace("_", "-"): flag for flag in flags}
+    for setting in settings:
+        if not setting.flag or setting.flag in flags:
+            yield setting
+        elif flag := by_dashed_name.get(setting.flag.replace("_", "-")):
+            yield dataclasses.replace(setting, flag=flag)
+        elif ignore_unknown:
+            command.notices.append(f"ignoring the unknown flag {setting}")
+        else:
+            close = difflib.get_close_matches(setting.flag, flags, n=1, cutoff=0.7)
+            hint = f"Did you mean {close[0]}?" if close else "--help lists all flags."
+            command.problems.append(f"unknown flag {setting}. {hint}")
+
+
+def _parse(command: Command, settings: list[Setting], ignore_unknown: bool) -> None:
+    parser = command.parser
+    takes_positionals = any(not action.option_strings for action in parser._actions)
+    words: list[str] = []
+    for setting in settings:
+        action = parser._option_string_actions.get(setting.flag)
+        if action is None:
+            words += setting.values
+            continue
+        _note_repetition(command, action, setting)
+        command.settings[action.dest] = setting
+        if complaint := _wrong_count(action, setting, takes_positionals or ignore_unknown):
+            command.problems.append(f"{setting}: {complaint}")
+        elif action.nargs != 0 and len(setting.values) == 1:
+            # Attached, a value such as -1e-3 is not mistaken for a flag.
+            words.append(f"{setting.flag}={setting.values[0]}")
+        else:
+            words += [setting.flag, *setting.values]
+
+    try:
+        command.args, strays = parser.parse_known_args(words)
+    except UsageError as error:
+        raise UsageError(*command.problems, *error.problems) from None
+    for action, values, expectation in getattr(parser, "rejected", ()):
+        fallback = Setting(action.dest, tuple(values))
+        culprits = (s for s in settings if s.flag in action.option_strings and [*s.values] == values)
+        command.problems.append(f"{next(culprits, fallback)}: {expectation}")
+    if strays and ignore_unknown:
+        command.notices.append(f"ignoring {shlex.join(strays)}")
+    elif strays:
+        command.problems.append(f"{shlex.join(strays)} belongs to no flag. Flags start with --.")
+
+
+def _wrong_count(action: Action, setting: Setting, allow_more: bool) -> str | None:
+    count = len(setting.values)
+    wanted = 1 if action.nargs is None else action.nargs
+    if wanted == "+":
+        return None if count else "needs at least one value."
+    if not isinstance(wanted, int) or count == wanted or (count > wanted and allow_more):
+        return None
+    if wanted == 0:
+        return "this is a switch and takes no value. Give it alone, or leave it out."
+    if count == 0:
+        return "needs a value. Is a shell variable unset?"
+    return f"takes {'one value' if wanted == 1 else f'{wanted} values'}, not {count}."
+
+
+def _note_repetition(command: Command, action: Action, setting: Setting) -> None:
+    earlier = command.settings.get(action.dest)
+    accumulates = "Append" in type(action).__name__ or "Count" in type(action).__name__
+    if earlier and earlier.source == setting.source and not accumulates:
+        if (earlier.flag, earlier.values) == (setting.flag, setting.values):
+            command.notices.append(f"{setting} is given twice.")
+        else:
+            command.notices.append(f"{earlier} is repeated as {setting}; the last one wins.")

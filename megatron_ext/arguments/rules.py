@@ -1,0 +1,202 @@
+"""Mistakes that can be seen in the flags alone. Each rule yields the problems that it finds."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from megatron_ext.arguments.address import parse_dist_url
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.ranks import disagreements
+from megatron_ext.errors import UsageError
+
+_RANGES: list[tuple[str, Callable[[float], bool], str]] = [
+    (
+        "at least 1",
+        lambda value: value >= 1,
+        """
+        num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels
+        seq_length max_position_embeddings micro_batch_size global_batch_size train_samples
+        eval_micro_batch_size eval_global_batch_size world_size tensor_model_parallel_size
+        pipeline_model_parallel_size context_parallel_size expert_model_parallel_size
+        expert_tensor_parallel_size num_layers_per_virtual_pipeline_stage log_interval seed
+        num_virtual_stages_per_pipeline_rank make_vocab_size_divisible_by vocab_size
+        padded_vocab_size save_interval moe_router_topk moe_ffn_hidden_size recompute_num_layers
+        q_lora_rank kv_lora_rank v_head_dim tensorboard_log_interval rotary_base lr_decay_iters
+        lr_decay_samples num_dataset_builder_threads distributed_timeout_minutes
+        num_distributed_optimizer_instances moe_router_num_groups moe_router_group_topk
+        """,
+    ),
+    (
+        "0 or more",
+        lambda value: value >= 0,
+        """
+        rank local_rank train_iters eval_iters eval_interval lr min_lr weight_decay clip_grad
+        lr_warmup_iters lr_warmup_samples lr_warmup_init num_workers num_experts mtp_num_layers
+        mtp_loss_scaling_factor adam_eps exit_interval exit_duration_in_mins profile_step_start
+        """,
+    ),
+    ("above 0", lambda value: value > 0, "layernorm_epsilon init_method_std loss_scale"),
+    (
+        "at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        "hidden_dropout attention_dropout adam_beta1 adam_beta2 lr_warmup_fraction",
+    ),
+    ("above 0 and at most 1", lambda value: 0 < value <= 1, "rotary_percent"),
+]
+
+_EXCLUSIVE = [
+    ("fp16", "bf16"),
+    ("swiglu", "squared_relu", "quick_geglu"),
+    ("train_iters", "train_samples"),
+    ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples"),
+    ("mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path"),
+    ("num_layers", "encoder_num_layers"),
+    ("seq_length", "encoder_seq_length"),
+    ("multi_latent_attention", "group_query_attention"),
+    ("qk_layernorm", "qk_l2_norm"),
+    ("use_megatron_fsdp", "use_torch_fsdp2"),
+    ("override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"),
+]
+
+# One of each group is needed. The first is the one to suggest.
+_REQUIRED = [
+    ("num_layers", "encoder_num_layers", "hybrid_layer_pattern", "hybrid_override_pattern"),
+    ("hidden_size",),
+    ("num_attention_heads",),
+    ("seq_length", "encoder_seq_length"),
+    ("max_position_embeddings",),
+    ("micro_batch_size",),
+]
+_REQUIRED_TO_TRAIN = [
+    ("train_iters", "train_samples", "train_full_dataset", "skip_train"),
+    ("lr", "skip_train"),
+    ("tokenizer_type",),
+]
+_DATA_SOURCES = (
+    "data_path",
+    "mock_data",
+    "data_args_path",
+    "train_data_path",
+    "valid_data_path",
+    "test_data_path",
+    "per_split_data_args_path",
+)
+
+
+def out_of_range(command: Command) -> Iterator[str]:
+    """Also resets each such value, so that the other rules can do arithmetic."""
+    for description, allowed, dests in _RANGES:
+        for dest in dests.split():
+            value = getattr(command.args, dest, None)
+            if value is not None and not (math.isfinite(value) and allowed(value)):
+                yield f"{command.spell(dest)} must be {description}."
+                setattr(command.args, dest, 1 if dest == "world_size" else command.default(dest))
+    if (split := command.args.split) is not None:
+        parts = [part for part in re.split(r"[\s,/]+", split) if part]
+        numbers = all(re.fullmatch(r"\d+\.?\d*|\.\d+", part) for part in parts)
+        if not (numbers and len(parts) <= 3 and any(map(float, parts))):
+            yield (
+                f"{command.spell('split')} must be up to three shares that are 0 or more, for "
+                "training, validation and test, as in 98,2,0."
+            )
+            command.args.split = "1"
+
+
+def conflicts(command: Command) -> Iterator[str]:
+    args = command.args
+    for group in _EXCLUSIVE:
+        if len(active := [dest for dest in group if getattr(args, dest, None)]) > 1:
+            yield f"{' and '.join(map(command.spell, active))} conflict. Keep one."
+    if args.lr is not None and args.min_lr is not None and args.min_lr > args.lr:
+        yield f"{command.spell('min_lr')} is above {command.spell('lr')}."
+
+
+def _missing(command: Command, groups: list[tuple[str, ...]]) -> Iterator[str]:
+    def present(dest: str) -> bool:
+        return command.given(dest) or bool(getattr(command.args, dest, None))
+
+    if command.args.heterogeneous_layers_config_path:
+        return  # That file can hold the sizes.
+    if flags := [command.flag(group[0]) for group in groups if not any(map(present, group))]:
+        yield f"missing {', '.join(flags)}."
+
+
+def missing_sizes(command: Command) -> Iterator[str]:
+    return _missing(command, _REQUIRED)
+
+
+def missing_for_training(command: Command, needs_data: bool) -> Iterator[str]:
+    args = command.args
+    yield from _missing(command, _REQUIRED_TO_TRAIN)
+    if needs_data and not any(command.given(d) or getattr(args, d) for d in _DATA_SOURCES):
+        yield "no data: give --data-path PREFIX (from megatron-ext preprocess), or --mock-data."
+
+
+def indivisible(command: Command) -> Iterator[str]:
+    args = command.args
+
+    def check(dest: str, *divisors: str, factor: int = 1, hint: str = "") -> Iterator[str]:
+        value, sizes = getattr(args, dest), {d: getattr(args, d) for d in divisors}
+        if not value or not all(sizes.values()):
+            return
+        divisor = factor * math.prod(sizes.values())
+        if value % divisor:
+            parts = [command.spell(name) for name, size in sizes.items() if size > 1]
+            parts += [hint or str(factor)] * (factor > 1)
+            below = value // divisor * divisor
+            nearest = f"{below} or {below + divisor}" if below else str(divisor)
+            yield f"{command.spell(dest)} is not a multiple of {' x '.join(parts)}. Try {nearest}."
+
+    tp, pp, cp = (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "context_parallel_size",
+    )
+    if args.kv_channels is None:
+        yield from check("hidden_size", "num_attention_heads")
+    yield from check("num_attention_heads", tp)
+    yield from check("ffn_hidden_size", tp)
+    yield from check("padded_vocab_size", tp)
+    if args.group_query_attention:
+        yield from check("num_attention_heads", "num_query_groups")
+    yield from check("num_experts", "expert_model_parallel_size")
+    sequence_splitters = [cp, tp] if args.sequence_parallel else [cp]
+    yield from check("seq_length", *sequence_splitters)
+    if args.context_parallel_size > 1 and (args.seq_length or 0) % args.context_parallel_size == 0:
+        yield from check("seq_length", cp, factor=2)
+    uneven_stages = (
+        args.pipeline_model_parallel_layout
+        or args.decoder_first_pipeline_num_layers is not None
+        or args.decoder_last_pipeline_num_layers is not None
+        or args.account_for_embedding_in_pipeline_split
+        or args.account_for_loss_in_pipeline_split
+        or args.hybrid_layer_pattern
+    )
+    if not uneven_stages:
+        virtual = ["num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"]
+        yield from check("num_layers", pp, *(dest for dest in virtual if getattr(args, dest)))
+
+    yield from check("world_size", tp, pp, cp)
+    replicas, spare = divmod(args.world_size, math.prod(getattr(args, d) for d in (tp, pp, cp)))
+    if not spare and not args.decrease_batch_size_if_needed:
+        hint = f"{replicas} data-parallel ranks"
+        yield from check("global_batch_size", "micro_batch_size", factor=replicas, hint=hint)
+    if not spare and args.num_experts:
+        expert_tp = "expert_tensor_parallel_size" if args.expert_tensor_parallel_size else tp
+        yield from check("world_size", expert_tp, "expert_model_parallel_size", pp)
+
+
+def misplaced_rank(command: Command) -> Iterator[str]:
+    args = command.args
+    typed = {dest: getattr(args, dest) for dest in ("rank", "world_size") if command.given(dest)}
+    yield from disagreements(typed, os.environ)
+    if args.rank is not None and args.rank >= args.world_size:
+        yield (
+            f"{command.spell('rank')} must be below {command.spell('world_size')}. "
+            "Both count processes, not nodes."
+        )
+    try:
+        parse_dist_url(args.dist_url)
+    except UsageError as error:
+        yield from error.problems

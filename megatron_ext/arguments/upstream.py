@@ -1,0 +1,85 @@
+"""Upstream's own validation and config, with its complaints turned into a user's problems."""
+
+import io
+import re
+import traceback
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+
+from megatron.training.argument_utils import (
+    gpt_config_from_args,
+    gpt_data_config_from_args,
+    pretrain_cfg_container_from_args,
+)
+from megatron.training.arguments import validate_args
+from megatron.training.config import PretrainConfigContainer
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.compat.quiet import is_routine_warning
+from megatron_ext.errors import UsageError
+
+# Our choices, and the choice of upstream's that each builds on.
+_UPSTREAM_CHOICES = {
+    ("transformer_impl", "torch"): "local",
+    ("normalization", "LightopRMSNorm"): "RMSNorm",
+}
+
+
+def upstream_config(command: Command) -> PretrainConfigContainer:
+    """Run `validate_args` on the command's arguments, and build what `pretrain()` takes."""
+    args = command.args
+    with _as_upstream_knows_them(args), _listening(command), blaming_the_flags(command):
+        validate_args(args)
+        model, data = gpt_config_from_args(args), gpt_data_config_from_args(args)
+        config = pretrain_cfg_container_from_args(args, model, data_cfg=data)
+        config.validate()
+    return config
+
+
+@contextmanager
+def _as_upstream_knows_them(args: Namespace) -> Iterator[None]:
+    ours = [(dest, value) for dest, value in _UPSTREAM_CHOICES if getattr(args, dest) == value]
+    for dest, value in ours:
+        setattr(args, dest, _UPSTREAM_CHOICES[dest, value])
+    try:
+        yield
+    finally:
+        for dest, value in ours:
+            setattr(args, dest, value)
+
+
+@contextmanager
+def _listening(command: Command) -> Iterator[None]:
+    """Keep upstream's warnings as notices, and its dump of all arguments for --verbose."""
+    silence = nullcontext() if command.args.verbose else redirect_stdout(io.StringIO())
+    with warnings.catch_warnings(record=True) as caught, silence:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for message in dict.fromkeys(" ".join(str(warning.message).split()) for warning in caught):
+        if command.args.verbose or not is_routine_warning(message):
+            command.notices.append(message)
+
+
+@contextmanager
+def blaming_the_flags(command: Command) -> Iterator[None]:
+    """Upstream states its rules as assertions, some without a word of explanation."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if isinstance(error, UsageError) or "megatron_ext" in frames[-1].filename.split("/")[-3:]:
+            raise
+        raise UsageError(_explain(command, error, frames)) from error
+
+
+def _explain(command: Command, error: BaseException, frames: traceback.StackSummary) -> str:
+    message = "" if isinstance(error, SystemExit) else " ".join(str(error).split())
+    if not isinstance(error, AssertionError | ValueError | RuntimeError) and message:
+        message = f"{type(error).__name__}: {message}"
+    condition = " ".join((frames[-1].line or "").split()).removeprefix("assert ")
+    names = re.findall(r"[a-z][a-z0-9_]+", f"{message} {condition}".replace("-", "_"))
+    flags = [command.spell(name) for name in dict.fromkeys(names) if command.given(name)]
+    text = message or "it requires " + re.sub(r"\b(args|self|config)\.", "", condition)
+    return f"Megatron refuses {', '.join(flags) or 'these flags'}: {text}"

@@ -1,0 +1,65 @@
+"""From a parsed command to one that is fit to run."""
+
+import os
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from megatron.core.config import set_experimental_flag
+from megatron.training.config import PretrainConfigContainer
+from megatron.training.global_vars import set_args
+
+from megatron_ext.arguments import rules
+from megatron_ext.arguments.checkpoint_args import apply_checkpoint_args
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.hardware import cuda_environment, fit_to_machine
+from megatron_ext.arguments.machine import Machine
+from megatron_ext.arguments.support import unsupported
+from megatron_ext.arguments.translation import translate
+from megatron_ext.arguments.upstream import upstream_config
+from megatron_ext.compat.patches import patched
+from megatron_ext.errors import UsageError
+
+
+def validate(
+    command: Command,
+    machine: Machine | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    *more_rules: Callable[[Command], Iterator[str]],
+) -> PretrainConfigContainer | None:
+    """Adapt and check the command in place. Returns its config, unless it has `problems`."""
+    args, machine = command.args, machine or Machine.detect()
+    for dest, value in (defaults or {}).items():
+        if getattr(args, dest, None) is None:
+            command.choose(dest, value, source="args_defaults")
+    if args.use_checkpoint_args:
+        apply_checkpoint_args(command)
+    command.problems += rules.out_of_range(command)
+    command.problems += rules.misplaced_rank(command)
+    fit_to_machine(command, machine)
+    translate(command, machine)
+    for rule in (rules.missing_sizes, *more_rules, rules.conflicts, rules.indivisible, unsupported):
+        command.problems += rule(command)
+
+    os.environ.update(cuda_environment(command, machine))
+    try:
+        with patched(cpu=args.device == "cpu", assumed=machine.assumed):
+            config = upstream_config(command)
+    except UsageError as error:
+        command.problems += [new for new in error.problems if _is_news(new, command.problems)]
+        return None
+    return None if command.problems else config
+
+
+def _is_news(problem: str, known: list[str]) -> bool:
+    """Upstream stops at its first complaint, which is often one of ours in other words."""
+    flags, known_flags = (set(re.findall(r"--[\w-]+", text)) for text in (problem, " ".join(known)))
+    incomplete = any(text.startswith(("missing", "unknown")) for text in known)
+    return not known or (bool(flags) and not flags & known_flags and not incomplete)
+
+
+def register(args: Namespace) -> None:
+    """Make the arguments what Megatron's `get_args()` returns."""
+    set_args(args)
+    set_experimental_flag(args.enable_experimental)

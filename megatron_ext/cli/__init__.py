@@ -1,0 +1,31 @@
+"""The `megatron-ext` command. A sub-command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import megatron_ext
+from megatron_ext.errors import reporting_mistakes
+
+COMMANDS = {
+    "train": "train a GPT with Megatron-LM's flags",
+    "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
+    "train-tokenizer": "train a SentencePiece or byte-level BPE tokenizer on a corpus",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="megatron-ext",
+        description=megatron_ext.__doc__,
+        epilog="megatron-ext COMMAND --help lists a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=megatron_ext.__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(words[:1] or ["--help"]).command
+    with reporting_mistakes():
+        importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])

@@ -1,0 +1,1 @@
+"""Every patch to Megatron or torch, and the CPU device layer."""

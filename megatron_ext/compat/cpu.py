@@ -1,0 +1,128 @@
+"""The CPU device layer: what lets Megatron's unmodified loop run without a GPU."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megatron_ext.compat.patch import Patch, applied, returning
+from megatron_ext.compat.torch_view import build_torch_view
+
+_TORCH_VIEW = build_torch_view()
+
+
+def _named_as_cuda(tensor_type: Callable[..., Any]) -> Callable[..., Any]:
+    def parameter_type(parameter: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = tensor_type(parameter, *args, **kwargs)
+        asked_by_megatron = _is_megatron(sys._getframe(1).f_globals.get("__name__", ""))
+        if isinstance(result, str) and asked_by_megatron:
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    return parameter_type
+
+
+def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+PATCHES = [
+    Patch(
+        "cpu-tensor-cuda",
+        "Megatron moves models and batches with .cuda().",
+        "torch:Tensor.cuda",
+        lambda _: lambda tensor, *_args, **_kwargs: tensor,
+    ),
+    Patch(
+        "cpu-record-stream",
+        "Megatron ties tensors to CUDA streams.",
+        "torch:Tensor.record_stream",
+        returning(None),
+    ),
+    Patch(
+        "cpu-parameter-type",
+        "The optimizers accept a parameter only if its type's name says cuda.",
+        "torch.nn:Parameter.type",
+        _named_as_cuda,
+    ),
+    Patch(
+        "cpu-rng-state",
+        "The RNG tracker restores its states through CUDA's private functions.",
+        "megatron.core.tensor_parallel.random:_set_cuda_rng_state",
+        lambda _: _TORCH_VIEW.cuda.set_rng_state,
+    ),
+    Patch(
+        "cpu-expert-counts",
+        "The MoE dispatcher gets its token counts as NumPy arrays only if they were on a GPU.",
+        "megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
+        lambda _: _to_host,
+    ),
+    *(
+        Patch(
+            "cpu-no-warm-up",
+            "Warming up GPU kernels costs a CPU minutes, and gains it nothing.",
+            f"megatron.training.training:{function}",
+            returning(None),
+        )
+        for function in ("set_jit_fusion_options", "warmup_training_kernels")
+    ),
+]
+
+
+def _is_megatron(module_name: str) -> bool:
+    return module_name.startswith("megatron.")
+
+
+def _swap_torch(module: ModuleType, old: ModuleType, new: ModuleType) -> None:
+    if vars(module).get("torch") is old:
+        vars(module)["torch"] = new
+
+
+def _swap_torch_everywhere(old: ModuleType, new: ModuleType) -> None:
+    for name, module in list(sys.modules.items()):
+        if _is_megatron(name) and module is not None:
+            _swap_torch(module, old, new)
+
+
+class _ViewLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _swap_torch(module, torch, _TORCH_VIEW)
+
+
+class _LateImports:
+    """Gives the view to the modules that Megatron imports in the middle of a run."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if _is_megatron(name) else None
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _ViewLoader(spec.loader.name, spec.loader.path)
+        return spec
+
+
+def _is_not_about_shared_rng(record: logging.LogRecord) -> bool:
+    # Here the CPU generator is the tracked one, so it is meant to change.
+    return "CPU RNG state changed" not in record.getMessage()
+
+
+@contextmanager
+def cpu_layer() -> Iterator[None]:
+    late_imports = _LateImports()
+    rng_logger = logging.getLogger("megatron.core.tensor_parallel.random")
+    _swap_torch_everywhere(torch, _TORCH_VIEW)
+    sys.meta_path.insert(0, late_imports)
+    rng_logger.addFilter(_is_not_about_shared_rng)
+    try:
+        with applied(PATCHES):
+            yield
+    finally:
+        rng_logger.removeFilter(_is_not_about_shared_rng)
+        sys.meta_path.remove(late_imports)
+        _swap_torch_everywhere(_TORCH_VIEW, torch)

@@ -1,0 +1,55 @@
+"""A patch: a named, reversible replacement of one attribute of Megatron or torch."""
+
+import importlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+class PatchError(RuntimeError):
+    """The installed Megatron or torch is not one that a patch was written for."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    reason: str
+    target: str
+    """`module:attribute`, or `module:Class.attribute`."""
+    replace: Callable[[Any], Any]
+    """Takes the original and returns what stands in for it."""
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        module, path = self.target.split(":")
+        *parents, attribute = path.split(".")
+        try:
+            owner = importlib.import_module(module)
+            for parent in parents:
+                owner = getattr(owner, parent)
+            original = getattr(owner, attribute)
+        except (ImportError, AttributeError) as error:
+            raise PatchError(f"cannot apply the patch {self.name} to {self.target}") from error
+        inherited = attribute not in vars(owner)
+        setattr(owner, attribute, self.replace(original))
+        try:
+            yield
+        finally:
+            if inherited:
+                delattr(owner, attribute)
+            else:
+                setattr(owner, attribute, original)
+
+
+@contextmanager
+def applied(patches: Iterable[Patch]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch.applied())
+        yield
+
+
+def returning(value: Any) -> Callable[[Any], Any]:
+    """A `Patch.replace` that turns a function into one that only returns `value`."""
+    return lambda _original: lambda *_args, **_kwargs: value

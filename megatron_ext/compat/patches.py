@@ -1,0 +1,118 @@
+"""Which patches a run gets. Each list's name is the condition under which it applies."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from packaging.version import Version
+
+from megatron_ext.compat import optimizer
+from megatron_ext.compat.patch import Patch, applied, returning
+
+
+def _ignoring_absent_classes(is_instance: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def check(module: Any) -> bool:
+        try:
+            return is_instance(module)
+        except TypeError:
+            return False
+
+    return check
+
+
+ALWAYS = [
+    Patch(
+        "prebuilt-dataset-helpers",
+        "Start-up runs make in a folder without a Makefile, although the helper ships compiled.",
+        "megatron.core.datasets.utils:compile_helpers",
+        returning(None),
+    ),
+    Patch(
+        "mtp-without-te",
+        "Without Transformer Engine, the MTP layer hands mock objects to isinstance.",
+        "megatron.core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
+        _ignoring_absent_classes,
+    ),
+    Patch(
+        "adam-step-counts",
+        "A resumed distributed optimizer gives all parameters one step counter, which torch's "
+        "Adam then advances once for each of them.",
+        "megatron.training.training:get_megatron_optimizer",
+        optimizer.with_resumable_adam,
+    ),
+]
+
+WITH_TORCH_KERNELS = [
+    Patch(
+        "fused-adam",
+        "Without Transformer Engine or Apex, Adam is built unfused, with no option to fuse it.",
+        "megatron.training.training:get_megatron_optimizer",
+        optimizer.with_fused_adam,
+    ),
+    Patch(
+        "batched-gradient-norm",
+        "The fallback gradient norm reads each tensor's norm back to the host.",
+        "megatron.core.optimizer.clip_grads:l2_norm_impl",
+        optimizer.batched_l2_norm,
+    ),
+    Patch(
+        "in-place-gradient-clipping",
+        "The fallback gradient clipping makes a copy of each gradient.",
+        "megatron.core.optimizer.clip_grads:multi_tensor_scale_impl",
+        optimizer.in_place_scale,
+    ),
+    Patch(
+        "compiled-rope",
+        "Attention has no seam for its rotary embedding, which is fused only by Transformer Engine.",
+        "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
+        torch.compile,
+    ),
+    Patch(
+        "no-logits-warm-up",
+        "The kernel warm-up allocates whole logits for a loss that we do not use.",
+        "megatron.training.training:warmup_training_kernels",
+        returning(None),
+    ),
+]
+
+WHEN_ASSUMING_A_CLUSTER = [
+    Patch(
+        "assumed-te-version",
+        "Validation compares features with the version of the installed Transformer Engine.",
+        "megatron.core.utils:get_te_version",
+        returning(Version("2.21.0")),
+    ),
+    *(
+        Patch(
+            "assumed-te-kernels",
+            "TransformerConfig checks that Transformer Engine's fused kernels were imported.",
+            f"megatron.core.{target}",
+            lambda kernel: kernel or NotImplemented,
+        )
+        for target in (
+            "models.common.embeddings.rope_utils:fused_apply_rotary_pos_emb",
+            "transformer.moe.moe_utils:fused_permute",
+            "transformer.moe.moe_utils:fused_permute_with_probs",
+            "transformer.moe.moe_utils:fused_sort_chunks_by_index",
+            "transformer.moe.moe_utils:fused_sort_chunks_by_index_with_probs",
+            "transformer.moe.moe_utils:fused_unpermute",
+        )
+    ),
+]
+
+
+@contextmanager
+def patched(*, cpu: bool, torch_kernels: bool = False, assumed: bool = False) -> Iterator[None]:
+    """Patch Megatron for one run. With `assumed`, its GPUs and libraries are taken on trust."""
+    with ExitStack() as stack:
+        if cpu or assumed:
+            from megatron_ext.compat.cpu import cpu_layer
+
+            stack.enter_context(cpu_layer())
+        stack.enter_context(applied(ALWAYS))
+        if torch_kernels:
+            stack.enter_context(applied(WITH_TORCH_KERNELS))
+        if assumed:
+            stack.enter_context(applied(WHEN_ASSUMING_A_CLUSTER))
+        yield

@@ -1,0 +1,58 @@
+"""How a user's mistake is raised and reported."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+EXIT_CODE = 2
+
+# How long other ranks leave rank 0 to report, before they conclude that it has nothing to say.
+GRACE_SECONDS = 15
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+class UsageError(Exception):
+    """One or more mistakes of the user's. Each names its flag or file, and the way out."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(f"error: {problem}" for problem in self.problems)
+
+
+class SharedUsageError(UsageError):
+    """Mistakes that all ranks have agreed on, so only rank 0 reports them."""
+
+
+def launcher_rank() -> int:
+    """This process's rank, as far as it is known without parsing anything."""
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def print_notices(notices: list[str]) -> None:
+    for notice in notices:
+        print(f"note: {notice}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """Turn a `UsageError` into its message and exit code 2, the way argparse does."""
+    try:
+        yield
+    except UsageError as error:
+        rank = launcher_rank()
+        if rank == 0:
+            print(error, file=sys.stderr, flush=True)
+        elif isinstance(error, SharedUsageError):
+            time.sleep(1)  # The first rank to exit makes the launcher kill rank 0.
+        else:
+            # If rank 0 shares the mistake, it exits and the launcher ends us during this wait.
+            time.sleep(GRACE_SECONDS)
+            print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(EXIT_CODE) from error

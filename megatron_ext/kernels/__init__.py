@@ -1,0 +1,1 @@
+"""Attention, norms, the loss and overlapped linears, and the choice among kernels."""

@@ -1,0 +1,1 @@
+"""The models: Megatron's GPT, built from the chosen kernels."""

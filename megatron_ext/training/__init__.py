@@ -1,0 +1,1 @@
+"""Turns a command into a call of Megatron's `pretrain()`."""

@@ -1,0 +1,52 @@
+"""The forward step and the datasets that a run gets unless its caller brings others."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.training import get_timers
+from megatron.training.datasets.providers import build_gpt_datasets
+from megatron.training.losses import build_loss_func
+
+from megatron_ext.training.batches import Batch, BatchReader
+
+
+def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
+    loss_function = functools.cache(lambda: build_loss_func(reader.config))
+
+    def forward_step(
+        iterator: Iterator[Batch] | None, model: Any, return_schedule_plan: bool = False
+    ) -> tuple[Any, Callable[..., Any]]:
+        timer = get_timers()("batch-generator", log_level=2)
+        timer.start()
+        inputs = reader.read(iterator, model, model.training)
+        timer.stop()
+        output = model.build_schedule_plan(**inputs) if return_schedule_plan else model(**inputs)
+        return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
+
+    return forward_step
+
+
+def gpt_datasets(reader: BatchReader) -> Callable[..., Any]:
+    def built_here(vp_stage: int | None, is_packed_sequence: bool) -> bool:
+        return parallel_state.get_tensor_model_parallel_rank() == 0 and reader.reads_data(vp_stage)
+
+    def provide(sample_counts: Any, vp_stage: int | None = None) -> Any:
+        return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=built_here)
+
+    provide.is_distributed = True  # type: ignore[attr-defined]
+    return provide
+
+
+def for_any_stage(provider: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a provider that knows nothing of virtual pipeline stages serve each of them."""
+    if "vp_stage" in inspect.signature(provider).parameters:
+        return provider
+
+    def provide(sample_counts: Any, vp_stage: int | None = None) -> Any:
+        return provider(sample_counts)
+
+    provide.is_distributed = getattr(provider, "is_distributed", False)  # type: ignore[attr-defined]
+    return provide

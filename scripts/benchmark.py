@@ -1,0 +1,101 @@
+"""Time training steps side by side, on the GPU if there is one. docs/performance.md has results."""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from benchmarks.shapes import LOCAL, SHAPES, TRANSFORMER_ENGINE, Side
+from benchmarks.sides import DEVICE, gemm_rate, run_side
+
+
+def sides_of(shape_name: str) -> list[Side]:
+    sides = list(SHAPES[shape_name].sides)
+    if DEVICE == "cuda" and LOCAL in sides and importlib.util.find_spec("transformer_engine"):
+        sides.append(TRANSFORMER_ENGINE)
+    return sides
+
+
+def measure(shape_name: str, index: int, options: argparse.Namespace) -> dict[str, Any]:
+    launcher = [sys.executable]
+    if (processes := SHAPES[shape_name].processes) > 1:
+        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={options.port}"]
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        command = [*launcher, __file__, shape_name, f"--steps={options.steps}"]
+        command += ["--same-allocator"] * options.same_allocator
+        command += [f"--side={index}", f"--result={result}"]
+        finished = subprocess.run(command, capture_output=True, text=True)
+        if finished.returncode:
+            sys.exit(f"{finished.stdout}{finished.stderr}\n{' '.join(command)} failed")
+        return json.loads(result.read_text())
+
+
+def compare(shape_name: str, rate: float, options: argparse.Namespace) -> None:
+    sides = sides_of(shape_name)
+    # Sides take turns, so that a slow spell of the machine does not fall on one of them.
+    rounds = [
+        [measure(shape_name, index, options) for index in range(len(sides))]
+        for _ in range(options.rounds)
+    ]
+    by_side = list(zip(*rounds, strict=True))
+    seconds = [statistics.median(s for run in runs for s in run["seconds"]) for runs in by_side]
+    peaks = [statistics.median(run["peak_bytes"] for run in runs) for runs in by_side]
+    # Ranks on a CPU share the cores that the rate was measured on. On GPUs each has its own.
+    devices = SHAPES[shape_name].processes if DEVICE == "cuda" else 1
+    flops, first = rounds[0][0]["flops"] / devices, sides[0].name
+    print(f"\n{shape_name}\n")
+    print(
+        f"| side | s per step | {first} is faster by | peak MB | {first}'s share of that "
+        "| share of GEMM rate | threads | allocator |\n" + "| --- " * 8 + "|"
+    )
+    for side, step, peak, run in zip(sides, seconds, peaks, rounds[0], strict=True):
+        print(
+            f"| {side.name} | {step:.3f} | {step / seconds[0]:.2f}x | {peak / 1e6:.0f} "
+            f"| {peaks[0] / peak:.2f} | {flops / step / rate:.0%} | {run['threads']} "
+            f"| {run['allocator']} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", help=f"any of {', '.join(SHAPES)}; all by default")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps in each round")
+    parser.add_argument("--rounds", type=int, default=2, help="times that each side is started")
+    parser.add_argument(
+        "--same-allocator", action="store_true", help="give every side our allocator setting"
+    )
+    parser.add_argument("--port", type=int, default=29533, help="for shapes with several ranks")
+    parser.add_argument("--side", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.shapes) - set(SHAPES):
+        parser.error(f"unknown shape {unknown.pop()}; choose from {', '.join(SHAPES)}")
+    if min(options.steps, options.rounds) < 1:
+        parser.error("--steps and --rounds must be at least 1")
+
+    if options.side is not None:
+        name = options.shapes[0]
+        side = sides_of(name)[options.side]
+        run_side(SHAPES[name], side, options.steps, options.same_allocator, options.result)
+        return
+    rate = gemm_rate()
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    print(f"{device}, torch {torch.__version__}, bf16 GEMM rate {rate / 1e9:.0f} GFLOP/s")
+    for name in options.shapes or SHAPES:
+        if DEVICE == "cuda" and SHAPES[name].processes > torch.cuda.device_count():
+            print(f"\n{name}: skipped, it needs {SHAPES[name].processes} GPUs")
+        else:
+            compare(name, rate, options)
+
+
+if __name__ == "__main__":
+    main()

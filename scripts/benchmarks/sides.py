@@ -1,0 +1,118 @@
+"""Times one side on one shape. Each runs in a process of its own, so that its memory is its own."""
+
+import itertools
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.shapes import Shape, Side
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+WARM_UP_STEPS = 3
+
+
+def now() -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_bytes() -> int:
+    if DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def gemm_rate() -> float:
+    """The best bf16 FLOP/s of a large matrix product on this device."""
+    size = 8192 if DEVICE == "cuda" else 2048
+    left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=DEVICE)
+    product, best = torch.empty_like(left), float("inf")
+    for _ in range(20):
+        start = now()
+        torch.mm(left, right.T, out=product)
+        best = min(best, now() - start)
+    return 2 * size**3 / best
+
+
+def _time_megatron(shape: Shape, flags: str, steps: int) -> tuple[list[float], float | None]:
+    from megatron_ext import pretrain
+    from megatron_ext.compat.imports import import_megatron
+
+    import_megatron()
+    from megatron.training.callbacks import Callback
+
+    class Clock(Callback):
+        def __init__(self) -> None:
+            self.ticks: list[float] = []
+            self.flops = 0.0
+
+        def on_train_step_start(self, context: Any) -> None:
+            self.ticks.append(now())
+
+        def on_train_end(self, context: Any) -> None:
+            self.ticks.append(now())
+            self.flops = context.train_state.num_floating_point_operations_so_far / steps
+
+    clock = Clock()
+    pretrain([*shape.megatron_flags(), *flags.split(), f"--train-iters={steps}"], callbacks=[clock])
+    return clock.ticks, clock.flops
+
+
+def _time_transformers(shape: Shape, steps: int) -> tuple[list[float], float | None]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.ffn,
+        num_attention_heads=shape.heads,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=shape.sequence,
+        tie_word_embeddings=True,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    # Its fastest setting: bf16 throughout, without the fp32 weights and gradients of Megatron.
+    model = LlamaForCausalLM(config).to(DEVICE, torch.bfloat16).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    compiled = torch.compile(model)
+    micro_batches = shape.global_batch // shape.micro_batch
+    ticks = [now()]
+    for _ in range(steps):
+        for _ in range(micro_batches):
+            ids = torch.randint(shape.vocabulary, (shape.micro_batch, shape.sequence), device=DEVICE)
+            (compiled(input_ids=ids, labels=ids).loss / micro_batches).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        ticks.append(now())
+    return ticks, None
+
+
+def run_side(shape: Shape, side: Side, steps: int, same_allocator: bool, result: Path) -> None:
+    from megatron_ext.errors import launcher_rank
+    from megatron_ext.kernels.host import keep_freed_memory, share_cores
+
+    share_cores(shape.processes)
+    tuned = same_allocator or "--transformer-impl torch" in (side.flags or "")
+    keeps_memory = DEVICE == "cpu" and tuned and keep_freed_memory()
+    if side.flags is None:
+        ticks, flops = _time_transformers(shape, WARM_UP_STEPS + steps)
+    else:
+        ticks, flops = _time_megatron(shape, side.flags, WARM_UP_STEPS + steps)
+    measurement = {
+        "seconds": [end - start for start, end in itertools.pairwise(ticks[WARM_UP_STEPS:])],
+        "peak_bytes": peak_bytes(),
+        "flops": flops,
+        "threads": torch.get_num_threads(),
+        "allocator": "keeps freed memory" if keeps_memory else "default",
+    }
+    if launcher_rank() == 0:
+        result.write_text(json.dumps(measurement))
