@@ -1,10 +1,12 @@
 """How a user's mistake is raised and reported."""
 
+import importlib
 import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 EXIT_CODE = 2
 
@@ -27,6 +29,15 @@ class UsageError(Exception):
 
 class SharedUsageError(UsageError):
     """Mistakes that all ranks have agreed on, so only rank 0 reports them."""
+
+
+@contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Note a `UsageError`'s problems and carry on, so that all can be listed at once."""
+    try:
+        yield
+    except UsageError as error:
+        problems += [problem for problem in error.problems if problem not in problems]
 
 
 def launcher_rank() -> int:
@@ -56,3 +67,14 @@ def reporting_mistakes() -> Iterator[None]:
             time.sleep(GRACE_SECONDS)
             print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
         raise SystemExit(EXIT_CODE) from error
+
+
+def require(module: str, purpose: str, extra: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs {module.split('.')[0]}. Install the {extra} extra: "
+            f"pip install '.[{extra}]' in megatron_ext's folder."
+        ) from error

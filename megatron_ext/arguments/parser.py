@@ -20,7 +20,9 @@ class Parser(ArgumentParser):
     """Collects bad values instead of stopping at the first."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        # "resolve": a flag that a later release adds must not break a provider that defines it.
+        ours = {"usage": "%(prog)s FLAGS", "allow_abbrev": False, "conflict_handler": "resolve"}
+        super().__init__(**ours | options)
         self.rejected: list[tuple[Action, list[str], str]] = []
 
     def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
@@ -47,19 +49,28 @@ def _expectation(action: Action, words: list[str], error: Exception) -> str:
 
 
 def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
-    parser = Parser(
-        usage="%(prog)s FLAGS",
-        description="Train a GPT with Megatron-LM's flags.",
-        allow_abbrev=False,
-        # A flag that a later release adds must not break a provider that already defines it.
-        conflict_handler="resolve",
-    )
-    add_megatron_arguments(parser)
+    """The parser of a training run."""
+    parser = add_megatron_arguments(Parser(description="Train a GPT with Megatron-LM's flags."))
     for title, options in OPTION_GROUPS.items():
         ArgumentGroupFactory(options).build_group(parser, f"megatron_ext {title}")
+    _add_our_choices(parser)
+    return (provider(parser) if provider else None) or parser
+
+
+def build_tool_parser(name: str, description: str | None, **groups: type) -> ArgumentParser:
+    """The parser of another sub-command, from its dataclasses of options."""
+    parser = Parser(prog=f"megatron-ext {name}", description=description)
+    for title, options in groups.items():
+        ArgumentGroupFactory(options).build_group(parser, title.replace("_", " "))
+    _add_our_choices(parser)
+    return parser
+
+
+def _add_our_choices(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_ext choices")
-    for dest, (choices, explanation) in EXTRA_CHOICES.items():
-        original = next(action for action in parser._actions if action.dest == dest)
+    for original in [action for action in parser._actions if action.dest in EXTRA_CHOICES]:
+        dest = original.dest
+        choices, explanation = EXTRA_CHOICES[dest]
         remove_original_params(parser, dest)
         group.add_argument(
             *original.option_strings,
@@ -68,4 +79,3 @@ def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
             choices=[*(original.choices or ()), *choices],
             help=f"{original.help} {explanation}",
         )
-    return (provider(parser) if provider else None) or parser

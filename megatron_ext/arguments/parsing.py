@@ -4,8 +4,8 @@ import dataclasses
 import difflib
 import os
 import shlex
-from argparse import Action
-from collections.abc import Iterator, Sequence
+from argparse import Action, ArgumentParser
+from collections.abc import Iterator, Mapping, Sequence
 
 from megatron.training.utils import setup_multi_storage_client
 
@@ -31,6 +31,26 @@ def read_command(
     if getattr(args, "disable_msc_deprecated", False):
         args.enable_msc = False
     setup_multi_storage_client(getattr(args, "enable_msc", False))
+    return command
+
+
+def read_tool_command(
+    parser: ArgumentParser,
+    argv: Sequence[str],
+    refused: Mapping[str, str] = {},
+    unneeded: Mapping[str, str] = {},
+) -> Command:
+    """Parse another sub-command's flags. The mappings give flags that it lacks, and why."""
+    command, settings = Command(parser), []
+    for setting in split_words(argv, parser._option_string_actions):
+        flag = setting.flag.replace("_", "-")
+        if flag in refused:
+            command.problems.append(f"{flag} is not supported. {refused[flag]}")
+        elif flag in unneeded:
+            command.notices.append(f"{flag} is not needed: {unneeded[flag]}")
+        else:
+            settings.append(setting)
+    _parse(command, list(_recognized(command, settings, False)), False)
     return command
 
 

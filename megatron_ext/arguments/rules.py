@@ -103,6 +103,13 @@ def out_of_range(command: Command) -> Iterator[str]:
             command.args.split = "1"
 
 
+def not_positive(command: Command, *dests: str) -> Iterator[str]:
+    for dest in dests:
+        value = getattr(command.args, dest)
+        if value is not None and not 0 < value < math.inf:
+            yield f"{command.spell(dest)} must be above 0."
+
+
 def conflicts(command: Command) -> Iterator[str]:
     args = command.args
     for group in _EXCLUSIVE:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import megatron_ext
+from megatron_ext.compat.imports import import_megatron
 from megatron_ext.errors import reporting_mistakes
 
 COMMANDS = {
@@ -28,4 +29,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(words[:1] or ["--help"]).command
     with reporting_mistakes():
+        import_megatron(words)
         importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])

@@ -102,6 +102,15 @@ WHEN_ASSUMING_A_CLUSTER = [
 ]
 
 
+def given_tokenizer(tokenizer: Any) -> Patch:
+    return Patch(
+        "our-tokenizer",
+        "pretrain() builds only upstream's tokenizers, and cannot be handed one.",
+        "megatron.training.vocab_utils:build_tokenizer",
+        returning(tokenizer),
+    )
+
+
 @contextmanager
 def patched(*, cpu: bool, torch_kernels: bool = False, assumed: bool = False) -> Iterator[None]:
     """Patch Megatron for one run. With `assumed`, its GPUs and libraries are taken on trust."""

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
@@ -63,6 +63,18 @@ class _WithoutChatter:
         return getattr(self._stream, name)
 
 
+class _Gate(logging.Handler):
+    """A filter in front of a handler. Megatron's own handler ignores filters that are added."""
+
+    def __init__(self, gated: logging.Handler, passes: Callable[[logging.LogRecord], bool]) -> None:
+        super().__init__(gated.level)
+        self.gated = gated
+        self.addFilter(passes)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.gated.handle(record)
+
+
 def is_routine_warning(message: str) -> bool:
     return any(re.match(pattern, message, re.IGNORECASE) for pattern in _ROUTINE_WARNINGS)
 
@@ -81,14 +93,11 @@ def quiet_megatron(
         return show_info or not record.name.startswith(_CHATTY_LOGGERS)
 
     wanted = re.compile(_IMPORTANT.pattern + (r"|memory \(MB\)" if show_memory else ""))
-    handlers = [*logging.root.handlers, *filter(None, [logging.lastResort])]
-    for handler in handlers:
-        handler.addFilter(is_worth_logging)
+    logging.root.handlers = [_Gate(each, is_worth_logging) for each in logging.root.handlers]
     try:
         with warnings.catch_warnings(), redirect_stdout(_WithoutChatter(sys.stdout, wanted)):
             for message in _ROUTINE_WARNINGS:
                 warnings.filterwarnings("ignore", message)
             yield
     finally:
-        for handler in handlers:
-            handler.removeFilter(is_worth_logging)
+        logging.root.handlers = [getattr(each, "gated", each) for each in logging.root.handlers]

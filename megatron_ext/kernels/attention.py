@@ -32,6 +32,8 @@ def is_document_ids(attention_mask: Tensor | None) -> bool:
 class FusedAttention(MegatronModule):
     """Causal self-attention, within documents and across context-parallel ranks where asked."""
 
+    prefer_tiles = False
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -83,9 +85,8 @@ class FusedAttention(MegatronModule):
             for tensor in (query, key, value)
         )
         dropout = self.config.attention_dropout if self.training else 0.0
-        scoring = Scoring(
-            self.scale, dropout, self.window, self.config.attn_logit_softcapping, self.softmax_offset
-        )
+        softcap, sinks = self.config.attn_logit_softcapping, self.softmax_offset
+        scoring = Scoring(self.scale, dropout, self.window, softcap, sinks, self.prefer_tiles)
         # Each rank's heads need their own dropout. Sequence parallelism forks for the whole layer.
         own_rng = dropout > 0 and not self.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if own_rng else nullcontext():
@@ -134,3 +135,7 @@ class FusedAttention(MegatronModule):
             tp_group=self.tp_group,
             dp_cp_group=metadata["dp_cp_group"],
         )
+
+
+class TiledAttention(FusedAttention):
+    prefer_tiles = True

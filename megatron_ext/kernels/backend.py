@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megatron.core.models.backends import LocalSpecProvider
 
-from megatron_ext.kernels.attention import FusedAttention
+from megatron_ext.kernels.attention import FusedAttention, TiledAttention
 from megatron_ext.kernels.norms import LayerNorm, LightopRMSNorm, RMSNorm
 
 
@@ -13,6 +13,7 @@ class Kernels:
     """The parts of a model that are not Megatron's own."""
 
     fused_attention: bool = False
+    tiled_attention: bool = False
     fused_loss: bool = False
     lightop_norm: bool = False
 
@@ -37,7 +38,7 @@ class TorchBackend(LocalSpecProvider):
 
     def core_attention(self) -> type:
         if self.kernels.fused_attention:
-            return FusedAttention
+            return TiledAttention if self.kernels.tiled_attention else FusedAttention
         from megatron.core.extensions.transformer_engine import TEDotProductAttention
 
         return TEDotProductAttention

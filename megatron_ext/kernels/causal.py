@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_ext.kernels.tiled import tiled_attention
+
 _TILE_QUERIES = 256
 
 
@@ -25,6 +27,8 @@ class Scoring:
     softcap: float | None = None
     sinks: Tensor | None = None
     """One more logit for each head, which takes weight and contributes no value."""
+    prefer_tiles: bool = False
+    """Whether `tiled_attention` is faster here than torch's kernel."""
 
     def is_fused_on(self, device: torch.device) -> bool:
         # With dropout, torch's CPU attention silently builds the whole matrix.
@@ -42,6 +46,9 @@ def causal_attention(
     queries, keys = query.shape[2], key.shape[2]
     window = scoring.window if scoring.window is not None and scoring.window < keys - 1 else None
     fused = scoring.is_fused_on(query.device)
+    long_bf16 = query.dtype == torch.bfloat16 and queries >= _TILE_QUERIES
+    if fused and hidden is None and scoring.prefer_tiles and long_bf16:
+        return tiled_attention(query, key, value, scoring.scale, window)
     if fused and hidden is None and window is None and queries == keys:
         return _fused(query, key, value, scoring, None)
 

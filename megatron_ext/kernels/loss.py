@@ -1,11 +1,11 @@
 """The output projection and cross-entropy as one operation that never holds the whole logits.
 
-The vocabulary is walked in tiles. The forward pass keeps three numbers per token, and the backward
-pass computes each tile's logits again. That costs one more matrix product than keeping them, and
-saves every pass over a buffer of tokens x vocabulary.
+Tokens are taken a tile at a time. A training loss is a masked sum of the tokens' losses, so its
+gradient is known, up to one factor, while each tile's logits are still at hand. It is computed
+then, and the backward pass only scales it. Any other loss is right too, at the cost of a second
+pass.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,94 +13,116 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Logits held at once: what stays in a CPU's cache, and what keeps a GPU's launches rare.
-_TILE_ELEMENTS = {"cpu": 2**22, "cuda": 2**27}
-_TILE_ALIGNMENT = 128
+_TILE_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
+# The weight's gradient is rounded to its own precision once per tile.
+_MOST_TILES = 16
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    mask: Tensor | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether its label had the highest logit.
 
-    `hidden` is `[tokens, hidden size]` and `labels` is `[tokens]`. With a `group`, `weight` is this
-    rank's equal share of the vocabulary, and the caller sums `hidden`'s gradient over the group.
+    `hidden` is `[tokens, hidden size]`. `labels` and `mask` are `[tokens]`. The mask is not applied:
+    it says how the caller will weigh the losses. With a `group`, `weight` is this rank's equal
+    share of the vocabulary, and the caller sums `hidden`'s gradient over the group.
     """
-    return _LinearCrossEntropy.apply(hidden, weight, labels, group)
-
-
-def _tiles(tokens: int, weight: Tensor) -> Iterator[slice]:
-    blocks = -(-len(weight) // _TILE_ALIGNMENT)
-    widest = max(1, _TILE_ELEMENTS[weight.device.type] // (max(tokens, 1) * _TILE_ALIGNMENT))
-    # Tiles of one width share one compiled kernel, so a slightly narrower divisor is better.
-    divisors = (width for width in range(widest, widest // 2, -1) if blocks % width == 0)
-    width = next(divisors, widest) * _TILE_ALIGNMENT
-    for start in range(0, len(weight), width):
-        yield slice(start, start + width)
-
-
-def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
-    columns = torch.arange(logits.shape[1], device=logits.device, dtype=labels.dtype)
-    return columns == labels[:, None]
-
-
-@torch.compile
-def _summarize(logits: Tensor, labels: Tensor) -> Tensor:
-    """Per token: the highest logit, the log of the summed exponentials, and the label's logit."""
-    logits = logits.float()
-    highest = logits.amax(dim=1)
-    log_sum = (logits - highest[:, None]).exp().sum(dim=1).log() + highest
-    inside = (labels >= 0) & (labels < logits.shape[1])
-    at_label = logits.gather(1, torch.where(inside, labels, 0)[:, None].long())[:, 0]
-    return torch.stack([highest, log_sum, torch.where(inside, at_label, 0)])
-
-
-def _merge(summaries: Tensor) -> Tensor:
-    highest, log_sum, at_label = summaries.unbind(dim=1)
-    return torch.stack([highest.amax(dim=0), log_sum.logsumexp(dim=0), at_label.sum(dim=0)])
-
-
-@torch.compile
-def _logits_gradient(logits: Tensor, labels: Tensor, log_sum: Tensor, grad: Tensor) -> Tensor:
-    probabilities = (logits.float() - log_sum[:, None]).exp()
-    error = torch.where(_is_label(logits, labels), probabilities - 1, probabilities)
-    return (error * grad[:, None]).to(logits.dtype)
-
-
-@torch.compile
-def _accumulate(total: Tensor, part: Tensor) -> None:
-    total += part
+    trains = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    # In fp16, a gradient underflows unless it already carries the loss scale.
+    expected = mask.float() if trains and mask is not None and hidden.dtype != torch.half else None
+    labels = (labels - (group.rank() * len(weight) if group else 0)).int()
+    return _LinearCrossEntropy.apply(hidden, weight, labels, expected, group)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, group: dist.ProcessGroup | None
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, expected: Tensor | None, group: Any
     ) -> tuple[Tensor, Tensor]:
-        labels = (labels - (group.rank() * len(weight) if group else 0)).int()
-        summaries = [
-            _summarize(hidden @ weight[tile].T, labels - tile.start)
-            for tile in _tiles(len(hidden), weight)
-        ]
-        summary = _merge(torch.stack(summaries))
-        if group and group.size() > 1:
-            shares = [torch.empty_like(summary) for _ in range(group.size())]
-            dist.all_gather(shares, summary, group=group)
-            summary = _merge(torch.stack(shares))
+        ctx.group = group
+        summary, ctx.gradients = _sweep(
+            hidden, weight, labels, expected, group, ctx.needs_input_grad[1]
+        )
+        ctx.save_for_backward(hidden, weight, labels, expected)
         highest, log_sum, at_label = summary
-        ctx.save_for_backward(hidden, weight, labels, log_sum)
         correct = at_label == highest
         ctx.mark_non_differentiable(correct)
         return log_sum - at_label, correct
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, weight, labels, log_sum = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for tile in _tiles(len(hidden), weight):
-            error = _logits_gradient(hidden @ weight[tile].T, labels - tile.start, log_sum, grad)
-            _accumulate(grad_hidden, error @ weight[tile])
-            if grad_weight is not None:
-                torch.mm(error.T, hidden, out=grad_weight[tile])
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, expected = ctx.saved_tensors
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is not None and (factor := _ratio(grad, expected)) is not None:
+            gradients = [each if each is None else each.mul_(factor) for each in gradients]
+        else:
+            gradients = _sweep(
+                hidden, weight, labels, grad.contiguous(), ctx.group, ctx.needs_input_grad[1]
+            )[1]
+        return *gradients, None, None, None
+
+
+def _ratio(actual: Tensor, expected: Tensor) -> float | None:
+    """The number that turns `expected` into `actual`, if there is one."""
+    factor = (actual * expected).sum() / expected.square().sum().clamp(min=1e-30)
+    fits = torch.isclose(actual, factor * expected, rtol=1e-5, atol=0).all()
+    factor_value, fits_value = torch.stack([factor, fits]).tolist()  # One wait for the device.
+    return factor_value if fits_value else None
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    grad: Tensor | None,
+    group: dist.ProcessGroup | None,
+    trains_weight: bool,
+) -> tuple[Tensor, Any]:
+    """All tokens' summaries, and, given the losses' `grad`, the gradients of hidden and weight."""
+    tiles = min(_MOST_TILES, -(-len(hidden) * len(weight) // _TILE_ELEMENTS[hidden.device.type]))
+    size = -(-len(hidden) // tiles)
+    buffer = hidden.new_empty(size, len(weight))
+    grad_hidden = torch.empty_like(hidden)
+    grad_weight = torch.empty_like(weight) if grad is not None and trains_weight else None
+    summaries = []
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+        summaries.append(_summarize_across(group, logits, labels[rows]))
+        if grad is not None:
+            _to_gradient(logits, labels[rows], summaries[-1][1], grad[rows])
+            torch.mm(logits, weight, out=grad_hidden[rows])
+        if grad_weight is not None:
+            grad_weight.addmm_(logits.T, hidden[rows], beta=int(start > 0))
+    return torch.cat(summaries, dim=1), None if grad is None else (grad_hidden, grad_weight)
+
+
+def _summarize_across(group: dist.ProcessGroup | None, logits: Tensor, labels: Tensor) -> Tensor:
+    """Per token: the highest logit, the log of the summed exponentials, and the label's logit."""
+    inside = (labels >= 0) & (labels < logits.shape[1])
+    at_label = logits.gather(1, (labels * inside).long()[:, None])[:, 0]
+    summary = torch.stack([*_normalizer(logits), torch.where(inside, at_label.float(), 0)])
+    if group is None or group.size() == 1:
+        return summary
+    shares = [torch.empty_like(summary) for _ in range(group.size())]
+    dist.all_gather(shares, summary, group=group)
+    highest, log_sum, at_label = torch.stack(shares, dim=1)
+    return torch.stack([highest.amax(dim=0), log_sum.logsumexp(dim=0), at_label.sum(dim=0)])
+
+
+@torch.compile
+def _normalizer(logits: Tensor) -> tuple[Tensor, Tensor]:
+    highest = logits.float().amax(dim=1)
+    return highest, (logits.float() - highest[:, None]).exp().sum(dim=1).log() + highest
+
+
+@torch.compile
+def _to_gradient(logits: Tensor, labels: Tensor, log_sum: Tensor, grad: Tensor) -> None:
+    probabilities = (logits.float() - log_sum[:, None]).exp()
+    columns = torch.arange(logits.shape[1], device=logits.device, dtype=labels.dtype)
+    error = torch.where(columns == labels[:, None], probabilities - 1, probabilities)
+    logits.copy_(error * grad[:, None])

@@ -34,8 +34,13 @@ class GPT(GPTModel):
         return super()._postprocess(**inputs)
 
     def _token_losses(
-        self, hidden_states: Tensor, output_weight: Tensor | None, labels: Tensor, **_: Any
+        self,
+        hidden_states: Tensor,
+        output_weight: Tensor | None,
+        labels: Tensor,
+        loss_mask: Tensor | None,
+        **_: Any,
     ) -> Tensor:
         # Logits are linear in the hidden states, so muP's multiplier can be applied to those.
-        losses, _ = self.output_layer(self._scale_logits(hidden_states), output_weight, labels=labels)
-        return losses
+        hidden = self._scale_logits(hidden_states)
+        return self.output_layer(hidden, output_weight, labels=labels, loss_mask=loss_mask)[0]

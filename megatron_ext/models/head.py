@@ -20,9 +20,13 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
         weight: Tensor | None = None,
         *args: Any,
         labels: Tensor | None = None,
+        loss_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """With `labels`, returns each token's loss and whether it was predicted, shaped alike."""
+        """With `labels`, returns each token's loss and whether it was predicted, shaped alike.
+
+        `loss_mask` is not applied. Knowing it saves work in the backward pass.
+        """
         if labels is None:
             return super().forward(hidden, weight, *args, **kwargs)
         group = self.tp_group
@@ -34,6 +38,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             hidden.flatten(end_dim=1),
             self.weight if weight is None else weight,
             labels.T.flatten(),
+            None if loss_mask is None else loss_mask.reshape(labels.shape).T.flatten(),
             group,
         )
         losses, correct = (result.view(hidden.shape[:2]).T.contiguous() for result in results)

@@ -5,9 +5,19 @@ from argparse import Namespace
 
 from megatron.training.config import PretrainConfigContainer
 
+from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.kernels.backend import Kernels
+from megatron_ext.kernels.host import missing_compiler
+from megatron_ext.kernels.tiled import beats_torch_kernel
 from megatron_ext.models.builder import GPTConfig
+
+
+def choose_compilation(command: Command) -> None:
+    args = command.args
+    if args.compile and (lacking := missing_compiler(args.device)):
+        command.notices.append(f"found no {lacking}, so the kernels run uncompiled, and slower.")
+        args.compile = False
 
 
 def choose_kernels(args: Namespace, machine: Machine) -> Kernels:
@@ -22,6 +32,7 @@ def choose_kernels(args: Namespace, machine: Machine) -> Kernels:
     )
     return Kernels(
         fused_attention=ours,
+        tiled_attention=ours and args.device == "cpu" and args.compile and beats_torch_kernel(),
         fused_loss=ours and not needs_logits,
         lightop_norm=args.normalization == "LightopRMSNorm" and machine.has("lightop"),
     )

@@ -57,11 +57,7 @@ def _tear_down(keep_process_group: bool) -> None:
 def tune(command: Command, stack: ExitStack) -> dict[str, str]:
     """Choose compilation, threads and allocator. Returns the summary's words for them."""
     args = command.args
-    lacking = host.missing_compiler(args.device) if args.compile else None
-    if lacking:
-        command.notices.append(f"found no {lacking}, so the kernels run uncompiled, and slower.")
-    compiled = args.compile and not lacking
-    if not compiled:
+    if not args.compile:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
 
     if args.device == "cuda":
@@ -75,4 +71,4 @@ def tune(command: Command, stack: ExitStack) -> dict[str, str]:
         device = f"CPU, {threads} thread{'s' * (threads > 1)} per process"
         if args.transformer_impl == "torch":
             host.keep_freed_memory()
-    return {"device": device, "kernels": f"{args.transformer_impl}, {'un' * (not compiled)}compiled"}
+    return {"device": device, "kernels": f"{args.transformer_impl}, {'un' * (not args.compile)}compiled"}

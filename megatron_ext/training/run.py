@@ -19,13 +19,13 @@ from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.arguments.rules import missing_for_training
 from megatron_ext.arguments.validation import register, validate
-from megatron_ext.compat.patches import patched
+from megatron_ext.compat.patches import given_tokenizer, patched
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.errors import SharedUsageError, UsageError, print_notices
 from megatron_ext.training import process, steps
 from megatron_ext.training.batches import BatchReader
-from megatron_ext.training.config import choose_kernels, with_our_model
-from megatron_ext.training.files import check_files
+from megatron_ext.training.config import choose_compilation, choose_kernels, with_our_model
+from megatron_ext.training.files import open_files
 from megatron_ext.training.rendezvous import Meeting, meet
 from megatron_ext.training.report import Pace, Summary
 
@@ -40,6 +40,8 @@ def prepare(
     config = validate(
         command, machine, defaults, lambda c: missing_for_training(c, needs_data=not own_datasets)
     )
+    if not machine.assumed:
+        choose_compilation(command)
     return config and with_our_model(config, choose_kernels(command.args, machine))
 
 
@@ -58,14 +60,15 @@ def train(
         if not args.verbose:
             stack.enter_context(_quiet(command))
         config = prepare(command, Machine.detect(), defaults, dataset_provider is not None)
+        tokenizer = open_files(command, config, dataset_provider is not None)
         if config is None:
-            raise UsageError(*command.problems, *check_files(command, None))
+            raise UsageError(*command.problems)
 
         rows = process.tune(command, stack)
         meeting = meet(LaunchOptions.from_args(args), timedelta(minutes=args.distributed_timeout_minutes))
         # Megatron reads these until its process group exists.
         os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
-        _stop_together(meeting, list(check_files(command, config)))
+        _stop_together(meeting, command.problems)
         if args.rank == 0:
             print_notices(command.notices)
         if dataset_provider is not None:
@@ -75,6 +78,7 @@ def train(
         reader = BatchReader(config, torch.device(args.device), takes_document_ids=ours)
         callbacks = [Summary(command, config, **rows), Pace(config), *callbacks]
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
+        stack.enter_context(given_tokenizer(tokenizer).applied())
         stack.enter_context(process.fresh_megatron())
         # Checkpoints store the arguments, and plain Megatron must be able to use them.
         args.normalization = config.model.transformer.normalization

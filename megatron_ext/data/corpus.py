@@ -1,0 +1,146 @@
+"""A tokenized corpus on disk: Megatron's `.bin` and `.idx`, and our `.meta.json` beside them."""
+
+import hashlib
+import json
+import os
+import struct
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from megatron.core.datasets.indexed_dataset import DType
+
+from megatron_ext.errors import UsageError
+
+INDEX_MAGIC = b"MMIDIDX\0\0"
+# The magic, the version, the dtype's code, and the numbers of sequences and of document bounds.
+INDEX_HEADER = struct.Struct("<9sQBQQ")
+METADATA_VERSION = 1
+
+_BLOCK_BYTES = 2**16
+_FINGERPRINT_BLOCKS = 64
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """How a corpus was made."""
+
+    index_fingerprint: str
+    """Ties this record to the index, which another tool may have rewritten since."""
+    tokenizer_type: str
+    tokenizer_files: dict[str, str]
+    tokenizer_fingerprint: str | None
+    vocab_size: int
+    eod: int | None
+    ends_documents_with_eod: bool
+    largest_id: int
+    skipped_records: int
+    version: int = METADATA_VERSION
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode() + b"\n"
+
+
+def without_suffix(prefix: str) -> str:
+    """A prefix, given as it is or as one of its two files."""
+    is_prefix = os.path.exists(f"{prefix}.idx")
+    return prefix[:-4] if prefix.endswith((".bin", ".idx")) and not is_prefix else prefix
+
+
+def index_fingerprint(path: Path) -> str:
+    """A digest of a small index, and of evenly spread blocks of a large one."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    stride = max(_BLOCK_BYTES, size // _FINGERPRINT_BLOCKS)
+    with path.open("rb") as file:
+        for start in range(0, size, stride):
+            file.seek(start)
+            digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:32]
+
+
+class Corpus:
+    """Opening one proves that its two files are whole and belong together."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.bin, self.idx = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        try:
+            self._require_files()
+            self._map_index()
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename or prefix}: {error.strerror}.") from error
+
+    def _require_files(self) -> None:
+        if not (absent := [str(path) for path in (self.bin, self.idx) if not path.is_file()]):
+            return
+        place = Path(self.prefix)
+        near = sorted(place.glob("*.idx") if place.is_dir() else place.parent.glob("*.idx"))
+        near = [path for path in near if str(path).startswith(str(place)) and path != self.idx]
+        hint = "megatron-ext preprocess writes them."
+        if near:
+            hint = f"Did you mean {str(near[0])[:-4]}?"
+        elif any(str(place).startswith(str(p)[:-8]) for p in place.parent.glob("*.partial")):
+            hint = "Its preprocessing has not finished; the same command continues it."
+        raise UsageError(f"no data at {self.prefix}: {' and '.join(absent)} not found. {hint}")
+
+    def _map_index(self) -> None:
+        with self.idx.open("rb") as file:
+            header = file.read(INDEX_HEADER.size).ljust(INDEX_HEADER.size, b"\xff")
+        magic, version, code, sequences, bounds = INDEX_HEADER.unpack(header)
+        if magic != INDEX_MAGIC or version != 1 or code not in {kind.value for kind in DType}:
+            raise self._damaged(f"{self.idx} is not a Megatron index")
+        needed, size = INDEX_HEADER.size + 12 * sequences + 8 * bounds, self.idx.stat().st_size
+        if size < needed:
+            raise self._damaged(f"{self.idx} has {size:,} of its {needed:,} bytes")
+        index = np.memmap(self.idx, mode="r")
+        self.dtype = np.dtype(DType.dtype_from_code(code))
+        self.lengths = np.frombuffer(index, np.int32, sequences, INDEX_HEADER.size)
+        self._pointers = np.frombuffer(index, np.int64, sequences, INDEX_HEADER.size + 4 * sequences)
+        self.document_bounds = np.frombuffer(index, np.int64, bounds, needed - 8 * bounds)
+        self.tokens = self.tokens_before(sequences)
+        needed, size = self.tokens * self.dtype.itemsize, self.bin.stat().st_size
+        if size != needed:
+            raise self._damaged(f"{self.bin} has {size:,} bytes, and its index says {needed:,}")
+
+    def _damaged(self, finding: str) -> UsageError:
+        return UsageError(f"{finding}. It is damaged or incomplete: copy or preprocess it again.")
+
+    @property
+    def documents(self) -> int:
+        return max(0, len(self.document_bounds) - 1)
+
+    def tokens_before(self, sequence: int) -> int:
+        if sequence == 0:
+            return 0
+        last = sequence - 1
+        return int(self._pointers[last]) // self.dtype.itemsize + int(self.lengths[last])
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        return np.fromfile(self.bin, self.dtype, count, offset=start * self.dtype.itemsize)
+
+    def id_range(self, budget_bytes: int) -> tuple[int, int]:
+        """The smallest and largest id, among all if the budget allows, or else in even samples."""
+        block = _BLOCK_BYTES // self.dtype.itemsize
+        stride = max(block, self.tokens // max(1, budget_bytes // _BLOCK_BYTES))
+        smallest, largest = 0, self.metadata.largest_id if self.metadata else 0
+        for start in range(0, self.tokens, stride):
+            ids = self.read(start, block)
+            smallest, largest = min(smallest, int(ids.min())), max(largest, int(ids.max()))
+        return smallest, largest
+
+    @cached_property
+    def metadata(self) -> Metadata | None:
+        """`None` for a corpus that another tool wrote, or wrote over."""
+        path = Path(f"{self.prefix}.meta.json")
+        if not path.exists():
+            return None
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["version"] > METADATA_VERSION:
+                raise UsageError(f"{path} was written by a newer megatron_ext. Upgrade to read it.")
+            metadata = Metadata(**fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is damaged. Delete it, or preprocess again.") from error
+        return metadata if metadata.index_fingerprint == index_fingerprint(self.idx) else None

@@ -1,0 +1,1 @@
+"""One registry of tokenizers, for preprocessing and training alike."""

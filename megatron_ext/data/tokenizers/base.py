@@ -1,0 +1,61 @@
+"""The tokenizer that the rest of the product and Megatron see."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+BatchEncoder = Callable[[list[str]], Sequence[Sequence[int]]]
+
+# Control tokens are spelled differently by each library that can load the same vocabulary.
+_CONTROL_TOKEN = re.compile(r"<.*>|\[[A-Z]+\]|⁇")
+
+
+class Tokenizer:
+    """Wraps anything with Megatron's tokenizer interface, and adds batches and an identity."""
+
+    def __init__(self, kind: str, inner: Any, encode_batch: BatchEncoder | None = None) -> None:
+        self.kind = kind
+        self.inner = inner
+        self._encode_batch = encode_batch
+        self.vocab_size: int = inner.vocab_size
+        try:
+            eod = inner.eod
+        except (AttributeError, NotImplementedError):
+            eod = None
+        self.eod: int | None = eod if eod is not None and eod >= 0 else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner":  # Not set yet while a copy is being made.
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    @property
+    def reads_text(self) -> bool:
+        """The null tokenizers take ids as they are, whichever tokenizer made them."""
+        return not self.kind.startswith("Null")
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        if self._encode_batch is not None:
+            return self._encode_batch(texts)
+        return [self.inner.tokenize(text) for text in texts]
+
+    def appends_eod(self) -> bool:
+        """Whether each encoding already ends in the end-of-document token."""
+        return self.reads_text and self.inner.tokenize("a")[-1:] == [self.eod]
+
+    def fingerprint(self, largest_id: int) -> str:
+        """A digest of what the ids up to `largest_id` mean, whatever files they were read from."""
+        return hashlib.sha256("\0".join(self._pieces[: largest_id + 1]).encode()).hexdigest()
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        pieces = (self._piece(token).strip() for token in range(self.vocab_size))
+        return ["" if _CONTROL_TOKEN.fullmatch(piece) else piece for piece in pieces]
+
+    def _piece(self, token: int) -> str:
+        try:
+            return self.inner.detokenize([token], skip_special_tokens=False)
+        except (KeyError, IndexError):  # A gap in the vocabulary.
+            return ""

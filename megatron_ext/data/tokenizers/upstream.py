@@ -1,0 +1,66 @@
+"""Upstream's tokenizers, with a batch encoder where their library has a faster one."""
+
+import dataclasses
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
+from megatron.training.config import TokenizerConfig
+
+from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
+
+# Upstream builds these by downloading a model's tokenizer, even when it is given the files.
+_HUGGING_FACE_CONFIGS: dict[str, dict[str, Any]] = {
+    "GPT2BPETokenizer": {"tokenizer_class": "GPT2Tokenizer"},
+    "BertWordPieceLowerCase": {"tokenizer_class": "BertTokenizer", "do_lower_case": True},
+    "BertWordPieceCase": {"tokenizer_class": "BertTokenizer", "do_lower_case": False},
+}
+
+
+def upstream_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    kind = config.tokenizer_type
+    inner = _from_vocabulary(config) if kind in _HUGGING_FACE_CONFIGS else build_tokenizer(config)
+    return Tokenizer(kind, inner, _batch_encoder(getattr(inner, "_tokenizer", None)))
+
+
+def _from_vocabulary(config: TokenizerConfig) -> Any:
+    kind = config.tokenizer_type
+    special_tokens = config.special_tokens
+    if kind == "BertWordPieceCase":
+        special_tokens = [f"<extra_id_{number}>" for number in range(100)]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokenizer_config.json").write_text(json.dumps(_HUGGING_FACE_CONFIGS[kind]))
+        if kind == "GPT2BPETokenizer":
+            shutil.copyfile(config.vocab_file, Path(folder, "vocab.json"))
+            shutil.copyfile(config.merge_file, Path(folder, "merges.txt"))
+        else:
+            shutil.copyfile(config.vocab_file, Path(folder, "vocab.txt"))
+        inner = build_tokenizer(
+            dataclasses.replace(
+                config,
+                tokenizer_type="HuggingFaceTokenizer",
+                tokenizer_model=folder,
+                vocab_file=None,
+                merge_file=None,
+                special_tokens=special_tokens,
+            )
+        )
+    inner.path = kind  # Index caches are keyed on it, and every rank had its own folder.
+    return inner
+
+
+def _batch_encoder(library: Any) -> BatchEncoder | None:
+    backend = getattr(getattr(library, "tokenizer", None), "backend_tokenizer", None)
+    if backend is None or not hasattr(library, "include_special_tokens"):
+        return None
+    # A call through transformers clears what tokenizer.json says about padding and truncation.
+    library.text_to_ids("")
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        special = library.include_special_tokens
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=special)]
+
+    return encode
