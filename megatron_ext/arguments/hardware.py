@@ -1,4 +1,4 @@
-"""Fits a command to a machine. Defaults adapt; a typed flag works, is refused, or is swapped aloud."""
+"""Fits a command to a machine. Defaults adapt, and typed flags never change silently."""
 
 import os
 from collections.abc import Iterator
@@ -96,13 +96,12 @@ def _choose_device(command: Command, machine: Machine) -> None:
             f"this job spans several nodes, and {os.uname().nodename} has no GPU that torch can "
             "use. Check its driver with nvidia-smi, or pass --device cpu to train on CPUs."
         )
-    elif not machine.assumed and 0 < machine.gpus <= args.local_rank:
-        if not args.external_gpu_device_mapping:
-            command.problems.append(
-                f"local rank {args.local_rank} has no GPU: this process sees {machine.gpus}. Start "
-                "fewer processes per node, or pass --external-gpu-device-mapping if the "
-                "scheduler gives each its own."
-            )
+    elif 0 < machine.gpus <= args.local_rank and not args.external_gpu_device_mapping:
+        command.problems.append(
+            f"local rank {args.local_rank} has no GPU: this process sees {machine.gpus}. Start "
+            "fewer processes per node, or pass --external-gpu-device-mapping if the scheduler "
+            "gives each its own."
+        )
     args.device = "cuda" if machine.gpus else "cpu"
 
 

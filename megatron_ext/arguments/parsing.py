@@ -97,7 +97,9 @@ def _parse(command: Command, settings: list[Setting], ignore_unknown: bool) -> N
         raise UsageError(*command.problems, *error.problems) from None
     for action, values, expectation in getattr(parser, "rejected", ()):
         fallback = Setting(action.dest, tuple(values))
-        culprits = (s for s in settings if s.flag in action.option_strings and [*s.values] == values)
+        culprits = (
+            s for s in settings if s.flag in action.option_strings and [*s.values] == values
+        )
         command.problems.append(f"{next(culprits, fallback)}: {expectation}")
     if strays and ignore_unknown:
         command.notices.append(f"ignoring {shlex.join(strays)}")

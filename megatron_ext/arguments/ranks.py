@@ -75,7 +75,10 @@ def disagreements(flags: Mapping[str, int], env: Environment) -> Iterator[str]:
     for quantity in ("rank", "world_size"):
         claims = {f"{name}={value}": value for name, value in _claims(env, quantity)}
         if quantity in flags:
-            claims = {f"--{quantity.replace('_', '-')} {flags[quantity]}": flags[quantity], **claims}
+            claims = {
+                f"--{quantity.replace('_', '-')} {flags[quantity]}": flags[quantity],
+                **claims,
+            }
         if len(set(claims.values())) > 1:
             yield (
                 f"{' and '.join(claims)} disagree. Each counts processes, not nodes; "

@@ -43,6 +43,7 @@ def unsupported(command: Command) -> Iterator[str]:
             )
     if args.transformer_impl == "local":
         lacking = among(_NOT_IN_LOCAL_LAYERS)
+        lacking += [] if args.num_experts else among("qk_l2_norm")  # Silently left out there.
         if args.no_persist_layer_norm:  # Then its norms are torch's, not Apex's.
             lacking += among("layernorm_zero_centered_gamma")
             lacking += among("sequence_parallel") if args.tensor_model_parallel_size > 1 else []

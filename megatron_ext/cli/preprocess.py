@@ -52,7 +52,9 @@ def main(argv: list[str]) -> None:
         print_notices([f"skipped {problem}" for problem in progress.first_skipped])
         print(f"skipped {progress.skipped:,} invalid record{'s' * (progress.skipped > 1)}")
     for prefix, counts in zip(job.prefixes, progress.counts, strict=True):
-        print(f"wrote {prefix}.bin and .idx: {counts.documents:,} documents, {counts.tokens:,} tokens")
+        print(
+            f"wrote {prefix}.bin and .idx: {counts.documents:,} documents, {counts.tokens:,} tokens"
+        )
 
 
 def _read_job(argv: list[str]) -> Job:

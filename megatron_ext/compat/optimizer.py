@@ -39,6 +39,19 @@ def _torch_adams(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
         yield optimizer.optimizer
 
 
+def with_initial_state(state_dict: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def describe(distributed: Any) -> Any:
+        for adam in _torch_adams(distributed):
+            if not adam.state:
+                distributed.init_state_fn(adam, distributed.config)
+                for parameter, state in adam.state.items():
+                    on_device = adam.param_groups[0]["fused"]
+                    state["step"] = torch.zeros((), device=parameter.device if on_device else "cpu")
+        return state_dict(distributed)
+
+    return describe
+
+
 def _adopt_saved_state(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for group, saved_group in zip(adam.param_groups, saved["param_groups"], strict=True):
         saved_group.update({choice: group[choice] for choice in _KERNEL_CHOICES})

@@ -41,6 +41,12 @@ ALWAYS = [
         "megatron.training.training:get_megatron_optimizer",
         optimizer.with_resumable_adam,
     ),
+    Patch(
+        "adam-state-before-first-step",
+        "The distributed optimizer asks torch's Adam for its step count before loading into it.",
+        "megatron.core.optimizer:DistributedOptimizer.state_dict",
+        optimizer.with_initial_state,
+    ),
 ]
 
 WITH_TORCH_KERNELS = [
@@ -64,7 +70,7 @@ WITH_TORCH_KERNELS = [
     ),
     Patch(
         "compiled-rope",
-        "Attention has no seam for its rotary embedding, which is fused only by Transformer Engine.",
+        "Attention has no seam for its rotary embedding, which only Transformer Engine fuses.",
         "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
         torch.compile,
     ),

@@ -12,7 +12,7 @@ _PRINT_HELPERS = frozenset({"print_rank_0", "print_rank_last"})
 
 # Functions whose output is routine, but for the lines that `_IMPORTANT` matches.
 _ROUTINE_FUNCTIONS = re.compile(
-    r"pretrain|evaluate|print_datetime|report_memory|report_theoretical_memory|compute_\w+_memory\w*"
+    r"pretrain|evaluate|print_datetime|report_\w*memory|compute_\w+_memory\w*"
     r"|_?initialize_\w+|finish_mpu_init|_compile_dependencies|_set_tensorboard_writer"
     r"|_print_num_params|build_\w*data\w*|read_\w+|load_checkpoint|_load_\w+|_set_arg"
     r"|_?resolve_\w+|calculate_padded_vocab_size|setup_multi_storage_client|_set_one_logger"

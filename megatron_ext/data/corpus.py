@@ -70,7 +70,9 @@ class Corpus:
             self._require_files()
             self._map_index()
         except OSError as error:
-            raise UsageError(f"cannot read {error.filename or prefix}: {error.strerror}.") from error
+            raise UsageError(
+                f"cannot read {error.filename or prefix}: {error.strerror}."
+            ) from error
 
     def _require_files(self) -> None:
         if not (absent := [str(path) for path in (self.bin, self.idx) if not path.is_file()]):
@@ -97,7 +99,9 @@ class Corpus:
         index = np.memmap(self.idx, mode="r")
         self.dtype = np.dtype(DType.dtype_from_code(code))
         self.lengths = np.frombuffer(index, np.int32, sequences, INDEX_HEADER.size)
-        self._pointers = np.frombuffer(index, np.int64, sequences, INDEX_HEADER.size + 4 * sequences)
+        self._pointers = np.frombuffer(
+            index, np.int64, sequences, INDEX_HEADER.size + 4 * sequences
+        )
         self.document_bounds = np.frombuffer(index, np.int64, bounds, needed - 8 * bounds)
         self.tokens = self.tokens_before(sequences)
         needed, size = self.tokens * self.dtype.itemsize, self.bin.stat().st_size

@@ -114,7 +114,9 @@ def encode_all[Tag](
         return
     # Forked, the workers share the tokenizer and skip seconds of imports.
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _start_worker, (encoder,)
+    )
     waiting: deque[tuple[Tag, Future[EncodedBatch]]] = deque()
     try:
         for tag, batch in batches:

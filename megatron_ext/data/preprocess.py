@@ -114,7 +114,9 @@ def _claimed(folder: Path) -> Iterator[None]:
 def _run(
     job: Job, encoder: Encoder, folder: Path, report: Callable[[Progress, int], None]
 ) -> Progress:
-    progress = _saved_progress(job, folder) or Progress(job.identity(), [Counts() for _ in job.prefixes])
+    progress = _saved_progress(job, folder) or Progress(
+        job.identity(), [Counts() for _ in job.prefixes]
+    )
     offsets = [0, *itertools.accumulate(path.stat().st_size for path in job.files)]
     record = folder / "progress.json"
     with ExitStack() as stack:

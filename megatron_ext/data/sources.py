@@ -57,7 +57,9 @@ def find_inputs(patterns: Sequence[str]) -> list[Path]:
             problems.append(f"--input {pattern}: this folder has no {', '.join(_FORMATS)} files.")
         elif not found:
             problems.append(f"--input {pattern}: no such file.")
-        problems += [f"--input {file} is not a regular file." for file in found if not file.is_file()]
+        problems += [
+            f"--input {file} is not a regular file." for file in found if not file.is_file()
+        ]
         files += found
     if problems:
         raise UsageError(*problems)

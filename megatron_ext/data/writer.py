@@ -78,7 +78,9 @@ class CorpusWriter:
         path, counts = self.stem.with_suffix(".index"), self.counts
         code = DType.code_from_dtype(self.dtype.type)
         with path.open("wb") as file:
-            file.write(INDEX_HEADER.pack(INDEX_MAGIC, 1, code, counts.sequences, counts.documents + 1))
+            file.write(
+                INDEX_HEADER.pack(INDEX_MAGIC, 1, code, counts.sequences, counts.documents + 1)
+            )
             for lengths in self._chunks(".lengths", np.int32):
                 file.write(lengths.data)
             offset = 0

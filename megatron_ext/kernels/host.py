@@ -24,7 +24,9 @@ def missing_compiler(device: str) -> str | None:
 
         if not has_triton():
             return "Triton"
-        if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        if not any(
+            map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])
+        ):
             return "C compiler"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python.h"

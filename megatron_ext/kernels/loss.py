@@ -27,9 +27,9 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether its label had the highest logit.
 
-    `hidden` is `[tokens, hidden size]`. `labels` and `mask` are `[tokens]`. The mask is not applied:
-    it says how the caller will weigh the losses. With a `group`, `weight` is this rank's equal
-    share of the vocabulary, and the caller sums `hidden`'s gradient over the group.
+    `hidden` is `[tokens, hidden size]`. `labels` and `mask` are `[tokens]`. The mask is not
+    applied: it says how the caller will weigh the losses. With a `group`, `weight` is this rank's
+    equal share of the vocabulary, and the caller sums `hidden`'s gradient over the group.
     """
     trains = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     # In fp16, a gradient underflows unless it already carries the loss scale.
@@ -41,7 +41,12 @@ def linear_cross_entropy(
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, expected: Tensor | None, group: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        expected: Tensor | None,
+        group: Any,
     ) -> tuple[Tensor, Tensor]:
         ctx.group = group
         summary, ctx.gradients = _sweep(

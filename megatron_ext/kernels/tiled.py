@@ -30,7 +30,9 @@ def tiled_attention(
     # The heads that share a key head become its rows, position by position.
     rows = query.unflatten(1, (groups, sharing)).transpose(2, 3).flatten(2, 3)
     rows, key, value = (tensor.flatten(0, 1).contiguous() for tensor in (rows, key, value))
-    output = _TiledAttention.apply(rows, key, value, scale, sharing, keys if window is None else window)
+    output = _TiledAttention.apply(
+        rows, key, value, scale, sharing, keys if window is None else window
+    )
     return output.view(batch, groups, queries, sharing, -1).transpose(2, 3).flatten(1, 2)
 
 
@@ -49,8 +51,12 @@ class _Band:
         return slice((start - self.first) * self.sharing, (stop - self.first) * self.sharing)
 
     def by_queries(self) -> Iterator[tuple[slice, slice]]:
-        for start in range(self.first, self.keys, _TILE):
-            yield self._rows(start, start + _TILE), slice(max(0, start - self.window), start + _TILE)
+        # The widest first, so that its memory serves all the others.
+        for start in reversed(range(self.first, self.keys, _TILE)):
+            yield (
+                self._rows(start, start + _TILE),
+                slice(max(0, start - self.window), start + _TILE),
+            )
 
     def by_keys(self) -> Iterator[tuple[slice, slice]]:
         for start in range(max(0, self.first - self.window), self.keys, _TILE):
@@ -60,7 +66,9 @@ class _Band:
         return self.earliest[rows], self.latest[rows], self.key_positions[columns]
 
 
-def _masked(scores: Tensor, scale: Tensor, earliest: Tensor, latest: Tensor, keys: Tensor) -> Tensor:
+def _masked(
+    scores: Tensor, scale: Tensor, earliest: Tensor, latest: Tensor, keys: Tensor
+) -> Tensor:
     seen = (keys >= earliest[:, None]) & (keys <= latest[:, None])
     return torch.where(seen, scores.float() * scale, -torch.inf)
 
@@ -76,7 +84,12 @@ def _softmax(scores: Tensor, scale: Tensor, *limits: Tensor) -> tuple[Tensor, Te
 
 @torch.compile(dynamic=True)
 def _softmax_backward(
-    scores: Tensor, grad_weights: Tensor, log_sum: Tensor, mean: Tensor, scale: Tensor, *limits: Tensor
+    scores: Tensor,
+    grad_weights: Tensor,
+    log_sum: Tensor,
+    mean: Tensor,
+    scale: Tensor,
+    *limits: Tensor,
 ) -> tuple[Tensor, Tensor]:
     weights = (_masked(scores, scale, *limits) - log_sum).exp()
     grad_scores = weights * (grad_weights.float() - mean) * scale
@@ -101,8 +114,8 @@ class _TiledAttention(torch.autograd.Function):
             weights, log_sum = _softmax(scores, ctx.scale, *band.limits(rows, columns))
             outputs.append(weights @ value[:, columns])
             log_sums.append(log_sum)
-        output = torch.cat(outputs, dim=1)
-        ctx.save_for_backward(query, key, value, output, torch.cat(log_sums, dim=1))
+        output = torch.cat(outputs[::-1], dim=1)
+        ctx.save_for_backward(query, key, value, output, torch.cat(log_sums[::-1], dim=1))
         return output
 
     @staticmethod

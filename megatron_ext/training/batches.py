@@ -144,7 +144,9 @@ class BatchReader:
             dynamic_cp_group_func=parallel_state.get_dynamic_data_context_parallel_groups,
             dynamic_tp_cp_group_func=parallel_state.get_dynamic_tensor_data_context_parallel_group,
         )
-        names = "input_ids labels loss_mask attention_mask position_ids packed_seq_params padding_mask"
+        names = (
+            "input_ids labels loss_mask attention_mask position_ids packed_seq_params padding_mask"
+        )
         return dict(zip(names.split(), values, strict=True))
 
 

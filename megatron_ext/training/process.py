@@ -36,11 +36,12 @@ def fresh_megatron() -> Iterator[None]:
     destroy_global_state()
     try:
         yield
-    except SystemExit as stop:
-        if not stop.code:
+    except BaseException as error:
+        # After a crash the other ranks may be stuck, and closing the groups would wait for them.
+        alone = not dist.is_initialized() or dist.get_world_size() == 1
+        if alone or (isinstance(error, SystemExit) and not error.code):
             _tear_down(callers_group)
         raise
-    # After a crash the other ranks may be stuck, and closing the groups would wait for them.
     _tear_down(callers_group)
 
 
@@ -71,4 +72,7 @@ def tune(command: Command, stack: ExitStack) -> dict[str, str]:
         device = f"CPU, {threads} thread{'s' * (threads > 1)} per process"
         if args.transformer_impl == "torch":
             host.keep_freed_memory()
-    return {"device": device, "kernels": f"{args.transformer_impl}, {'un' * (not args.compile)}compiled"}
+    return {
+        "device": device,
+        "kernels": f"{args.transformer_impl}, {'un' * (not args.compile)}compiled",
+    }

@@ -90,10 +90,9 @@ def meet(launch: LaunchOptions, timeout: timedelta) -> Meeting:
 def _tcp_store(address: Address, rank: int, timeout: timedelta) -> dist.Store:
     if address.is_loopback:
         _keep_gloo_on_loopback()
-    hosted_by_torchrun = (
-        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        and os.environ.get("MASTER_PORT") == str(address.port)
-    )
+    hosted_by_torchrun = os.environ.get(
+        "TORCHELASTIC_USE_AGENT_STORE"
+    ) == "True" and os.environ.get("MASTER_PORT") == str(address.port)
     if rank == 0 and not hosted_by_torchrun:
         return dist.TCPStore(
             address.host,

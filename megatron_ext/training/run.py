@@ -65,7 +65,9 @@ def train(
             raise UsageError(*command.problems)
 
         rows = process.tune(command, stack)
-        meeting = meet(LaunchOptions.from_args(args), timedelta(minutes=args.distributed_timeout_minutes))
+        meeting = meet(
+            LaunchOptions.from_args(args), timedelta(minutes=args.distributed_timeout_minutes)
+        )
         # Megatron reads these until its process group exists.
         os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
         _stop_together(meeting, command.problems)

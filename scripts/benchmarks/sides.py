@@ -87,7 +87,9 @@ def _time_transformers(shape: Shape, steps: int) -> tuple[list[float], float | N
     ticks = [now()]
     for _ in range(steps):
         for _ in range(micro_batches):
-            ids = torch.randint(shape.vocabulary, (shape.micro_batch, shape.sequence), device=DEVICE)
+            ids = torch.randint(
+                shape.vocabulary, (shape.micro_batch, shape.sequence), device=DEVICE
+            )
             (compiled(input_ids=ids, labels=ids).loss / micro_batches).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

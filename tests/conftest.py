@@ -1,0 +1,55 @@
+import sys
+
+import pytest
+from hypothesis import settings
+
+from megatron_ext.compat.imports import import_megatron
+from tests.harness.corpora import write_corpus
+from tests.harness.ranks import Ranks
+
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+import_megatron()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    with Ranks() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus")
+
+
+@pytest.fixture
+def argv(monkeypatch):
+    """Sets `sys.argv`, and undoes what validation does to the environment."""
+    from megatron_ext.training.process import restoring_environment
+
+    with restoring_environment():
+        yield lambda flags: monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *flags.split()])
+
+
+@pytest.fixture
+def eager():
+    import torch
+
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a sub-command that must end in a user's error, and returns what it printed."""
+    from megatron_ext.cli import main
+
+    def run(words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(words.split() if isinstance(words, str) else [str(word) for word in words])
+        assert stop.value.code == 2
+        return capsys.readouterr().err
+
+    return run

@@ -1,0 +1,80 @@
+"""Worker processes that outlive a scenario, because importing Megatron costs seconds."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+TIMEOUT_SECONDS = 240
+
+
+def _serve(connection):
+    from megatron_ext.compat.imports import import_megatron
+
+    import_megatron()
+    while job := connection.recv():
+        function, arguments, environment = job
+        os.environ.update(environment)
+        try:
+            connection.send((True, function(*arguments)))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+def dist_url():
+    """Where the ranks of the current job meet."""
+    return os.environ.get("JOB_DIST_URL", "env://")
+
+
+class Ranks:
+    def __init__(self):
+        self._workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers = []
+
+    def run(self, size, function, *arguments):
+        """Call a module-level function on `size` ranks, and return each one's result."""
+        context = multiprocessing.get_context("spawn")
+        while len(self._workers) < size:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        connections = [connection for _, connection in self._workers[:size]]
+        with tempfile.TemporaryDirectory() as folder:
+            for rank, connection in enumerate(connections):
+                environment = {
+                    "RANK": str(rank),
+                    "LOCAL_RANK": str(rank),
+                    "WORLD_SIZE": str(size),
+                    "JOB_DIST_URL": f"file://{folder}/store",
+                    "GLOO_SOCKET_IFNAME": "lo",
+                }
+                connection.send((function, arguments, environment))
+            try:
+                return self._collect(connections)
+            except BaseException:
+                self.__exit__()  # The other ranks may be waiting for the one that failed.
+                raise
+
+    def _collect(self, connections):
+        results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+        while pending := [each for each in connections if each not in results]:
+            if not (ready := wait(pending, deadline - time.monotonic())):
+                raise TimeoutError(f"{len(pending)} ranks did not finish")
+            for connection in ready:
+                succeeded, results[connection] = connection.recv()
+                if not succeeded:
+                    rank = connections.index(connection)
+                    raise RuntimeError(f"rank {rank} failed:\n{results[connection]}")
+        return [results[connection] for connection in connections]

@@ -1,0 +1,70 @@
+"""Our kernels against upstream's, and a run against the same run done another way."""
+
+import numpy as np
+import pytest
+
+from tests.harness.runs import DROPOUT, GPT2, LLAMA, TINY, largest_difference, train
+
+FEATURES = {
+    "gpt2": GPT2,
+    "llama": LLAMA,
+    "qk-norm": f"{LLAMA} --qk-layernorm --add-qkv-bias",
+    "qk-l2-norm": f"{LLAMA} --qk-l2-norm --attention-output-gate --num-experts 2",
+    "window": f"{LLAMA} --window-size 5,0 --window-attn-skip-freq 2",
+    "rope-scaling": f"{LLAMA} --use-rope-scaling --rotary-percent 0.5 --rotary-interleaved",
+    "yarn": f"{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4",
+    "softcap-and-sinks": f"{LLAMA} --attn-logit-softcapping 2 --softmax-type learnable",
+    "off-by-one": "--softmax-type off-by-one --squared-relu --no-bias-gelu-fusion",
+    "documents": f"{LLAMA} --reset-attention-mask --reset-position-ids --eod-mask-loss",
+    "documents-in-window": f"{GPT2} --reset-attention-mask --window-size 5,0",
+    "mup": f"{LLAMA} --use-mup --mup-base-hidden-size 16",
+    "moe": f"{LLAMA} --num-experts 4 --moe-aux-loss-coeff 0.01 --moe-layer-freq 2 "
+    "--moe-shared-expert-intermediate-size 32",
+}
+
+
+@pytest.mark.parametrize("model", FEATURES.values(), ids=FEATURES)
+def test_torch_matches_local_from_one_checkpoint(model, corpus, tmp_path):
+    model += f" --data-path {corpus}"
+    train(model, f"--transformer-impl local --train-iters 1 --save {tmp_path}")
+    start = f"--load {tmp_path} --finetune --train-iters 10"
+    ours = train(model, start, "--transformer-impl torch")
+    assert len(ours.losses) == 10
+    assert largest_difference(ours, train(model, start, "--transformer-impl local")) < 1e-4
+
+
+@pytest.mark.parametrize("model", [GPT2, LLAMA], ids=["gpt2", "llama"])
+def test_compiled_kernels_match_local(model, corpus, monkeypatch):
+    reference = train(model, f"--data-path {corpus} --transformer-impl local")
+    monkeypatch.setattr("tests.harness.runs.TINY", TINY.replace("--no-compile", ""))
+    assert largest_difference(train(model, f"--data-path {corpus}"), reference) < 1e-4
+
+
+@pytest.mark.parametrize("model", [GPT2, FEATURES["moe"]], ids=["gpt2", "moe"])
+@pytest.mark.parametrize(("first", "second"), [("torch", "local"), ("local", "torch")])
+def test_a_run_resumes_on_the_other_kernels(model, first, second, corpus, tmp_path):
+    model += f" --data-path {corpus} --train-iters 6"
+    unbroken = train(model, f"--transformer-impl {first} --save {tmp_path} --save-interval 3")
+    resumed = train(model, f"--transformer-impl {second} --load {tmp_path} --ckpt-step 3")
+    assert resumed.losses == pytest.approx(unbroken.losses[3:], abs=1e-4)
+
+
+@pytest.mark.parametrize("extra", ["", "--bf16", "--use-distributed-optimizer"])
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(extra, corpus, tmp_path):
+    flags = f"{LLAMA} {DROPOUT} {extra} --data-path {corpus} --train-iters 6"
+    unbroken = train(flags, f"--save {tmp_path} --save-interval 3")
+    resumed = train(flags, f"--load {tmp_path} --ckpt-step 3")
+    assert resumed.losses == unbroken.losses[3:]
+    for name, weight in unbroken.weights.items():
+        np.testing.assert_array_equal(resumed.weights[name], weight, name)
+
+
+def test_two_processes_match_one(ranks, corpus):
+    flags = f"{LLAMA} --data-path {corpus}"
+    assert largest_difference(ranks.run(2, train, flags)[-1], train(flags)) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["--bf16", "--fp16 --loss-scale 1024"])
+def test_half_precision_follows_local(precision, corpus):
+    flags = f"{LLAMA} {precision} --data-path {corpus}"
+    assert largest_difference(train(flags), train(flags, "--transformer-impl local")) < 0.05
