@@ -22,9 +22,9 @@ python pretrain_gpt.py \
     --num-layers 4 --hidden-size 128 --num-attention-heads 4 --swiglu --normalization RMSNorm \
     --position-embedding-type rope --disable-bias-linear --attention-dropout 0 \
     --seq-length 128 --max-position-embeddings 128 --micro-batch-size 16 \
-    --train-iters 400 --lr 3e-3 --lr-warmup-iters 100 --lr-decay-style cosine \
+    --train-iters 300 --lr 3e-3 --lr-warmup-iters 100 --lr-decay-style cosine \
     --data-path "$run/docs_text_document" --split 95,5,0 "${tokenizer[@]}" \
     --log-interval 20 --eval-interval 20 --eval-iters 2 --tensorboard-dir "$run/tensorboard" \
-    --save "$run/checkpoints" --load "$run/checkpoints" --save-interval 200 "$@"
+    --save "$run/checkpoints" --load "$run/checkpoints" --save-interval 100 "$@"
 
 echo "The model is in $run/checkpoints."

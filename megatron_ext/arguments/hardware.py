@@ -117,7 +117,7 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
             elif not has_te and getattr(args, dest) in ("transformer_engine", "te"):
                 yield dest, "Transformer Engine, which is not installed", replacement
 
-    lacks = {}
+    lacks: dict[str, str] = {}
     if cpu:
         lacks |= dict.fromkeys(_NEED_A_GPU.split(), "a GPU, and torch finds none")
     if not has_te:

@@ -31,7 +31,7 @@ _ROUTINE_WARNINGS = (
 )
 _ROUTINE_LOGS = re.compile(
     r"GPTModel IS DEPRECATED|No CUDA runtime is found|Setting RerunStateMachine mode"
-    r"|Result validation enabled|Unable to save Mock"
+    r"|RerunStateMachine initialized|Result validation enabled|Unable to save Mock"
 )
 # Importing Megatron sets the root logger to INFO, for every library.
 _CHATTY_LOGGERS = ("megatron.", "httpx", "httpcore")

@@ -7,7 +7,7 @@ import signal
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -80,7 +80,8 @@ class Encoder:
             sequences += kept
             counts.append(len(kept))
         lengths = np.fromiter(map(len, sequences), np.int32, len(sequences))
-        tokens = np.fromiter(itertools.chain.from_iterable(sequences), self.dtype, lengths.sum())
+        ids = itertools.chain.from_iterable(sequences)
+        tokens: np.ndarray = np.fromiter(ids, self.dtype, lengths.sum())
         return Encoded(tokens, lengths, np.array(counts, np.int64))
 
 
@@ -106,7 +107,7 @@ def _encode_in_worker(batch: RawBatch) -> EncodedBatch:
 
 def encode_all[Tag](
     batches: Iterable[tuple[Tag, RawBatch]], encoder: Encoder, workers: int
-) -> Iterator[tuple[Tag, EncodedBatch]]:
+) -> Generator[tuple[Tag, EncodedBatch]]:
     # Processes parse and convert too, which threads could not do side by side.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if workers == 1:

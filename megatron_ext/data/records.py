@@ -45,7 +45,9 @@ def _json_object(line: str) -> dict[str, Any]:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
-        detail = f"{error.msg}, column {error.colno}" if hasattr(error, "colno") else "too complex"
+        detail = "too deeply nested, or a number too long"
+        if isinstance(error, json.JSONDecodeError):
+            detail = f"{error.msg}, column {error.colno}"
         raise InvalidRecord(f"not JSON ({detail}). JSONL has one object on each line.") from None
     if not isinstance(value, dict):
         raise InvalidRecord("not a JSON object. JSONL has one object on each line.")

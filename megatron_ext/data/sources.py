@@ -121,7 +121,7 @@ def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tupl
 def _decompressed(path: Path, file: io.BufferedReader) -> io.BufferedReader:
     head = file.peek(8)
     if head.startswith(b"\x1f\x8b"):
-        return io.BufferedReader(gzip.GzipFile(fileobj=file))  # type: ignore[type-var]
+        return io.BufferedReader(gzip.GzipFile(fileobj=file))
     # A zstd file starts with a frame, or with a skippable one as pzstd writes them.
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
         return io.BufferedReader(_ZstdStream(file))

@@ -97,5 +97,5 @@ class CorpusWriter:
 
     def _chunks(self, suffix: str, dtype: type) -> Iterator[np.ndarray]:
         with self.stem.with_suffix(suffix).open("rb") as file:
-            while len(chunk := np.fromfile(file, dtype, _CHUNK_ITEMS)):
-                yield chunk
+            while file.tell() < os.fstat(file.fileno()).st_size:
+                yield np.fromfile(file, dtype, _CHUNK_ITEMS)

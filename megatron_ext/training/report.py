@@ -1,6 +1,7 @@
 """What a run tells its user: a summary before the first step, and its pace on each log line."""
 
 import textwrap
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -65,12 +66,16 @@ class Summary(Callback):
 class Pace(Callback):
     def __init__(self, config: PretrainConfigContainer) -> None:
         self.config = config
+        self.last_line: tuple[int, float] | None = None
 
     def on_log(self, context: CallbackContext) -> None:
         seconds = context.elapsed_time_per_iteration
         tokens = context.batch_size * self.config.model.transformer.max_seq_length_per_sample
-        steps_left = max(0, self.config.train.train_iters - context.train_state.iteration)
-        left = timedelta(seconds=round(steps_left * seconds))
+        step, now, pace = context.train_state.iteration, time.monotonic(), seconds
+        if self.last_line:  # By the clock: without the first step's compilation, with validation.
+            pace = (now - self.last_line[1]) / (step - self.last_line[0])
+        self.last_line = step, now
+        left = timedelta(seconds=round(max(0, self.config.train.train_iters - step) * pace))
         context.log_fragments.append(f" tokens per second: {tokens / seconds:.0f} |")
         context.log_fragments.append(f" time left: {left} |")
 
