@@ -18,7 +18,8 @@ _ALSO_RESTORED = """
     mscale_all_dim original_max_position_embeddings yarn_original_max_position_embeddings
     yarn_beta_fast yarn_beta_slow multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim
     qk_pos_emb_head_dim v_head_dim moe_router_num_groups moe_router_group_topk
-    moe_shared_expert_gate make_vocab_size_divisible_by
+    moe_shared_expert_gate make_vocab_size_divisible_by num_nextn_predict_layers
+    share_mtp_embedding_and_output_weight
 """
 _TOKENIZER_FILES = "vocab_file merge_file vocab_size"
 

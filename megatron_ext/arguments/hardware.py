@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from megatron_ext.arguments.address import spans_nodes
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.machine import Machine
+from megatron_ext.arguments.machine import Machine, find_roctracer
 
 # Switches that change how a model is computed but not which model it is, by what they need.
 # Without that they are refused, or, under --device cpu, turned off with a notice.
@@ -117,7 +117,13 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
             elif not has_te and getattr(args, dest) in ("transformer_engine", "te"):
                 yield dest, "Transformer Engine, which is not installed", replacement
 
+    if args.parallel_linear_impl == "flux" and not machine.has("flux"):
+        lack = "ByteDance's Flux, which is not installed; --parallel-linear-impl overlap does not"
+        yield "parallel_linear_impl", lack, "overlap"
+
     lacks: dict[str, str] = {}
+    if args.use_hip_profiler and not (machine.assumed or find_roctracer()):
+        lacks["use_hip_profiler"] = "libroctracer64.so, which is not under ROCM_PATH or /opt"
     if cpu:
         lacks |= dict.fromkeys(_NEED_A_GPU.split(), "a GPU, and torch finds none")
     if not has_te:

@@ -1,10 +1,20 @@
 """What the machine that runs a command has."""
 
+import ctypes.util
 import importlib.util
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
+
+
+def find_roctracer() -> str | None:
+    roots = [*filter(None, [os.environ.get("ROCM_PATH")]), "/opt/dtk", "/opt/rocm"]
+    folders = [Path(root, folder) for root in roots for folder in ("roctracer/lib", "lib")]
+    found = (path for folder in folders for path in sorted(folder.glob("libroctracer64.so*")))
+    return next(map(str, found), None) or ctypes.util.find_library("roctracer64")
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,56 @@ class KernelOptions(Options):
     compile: bool = True
     """Do not use torch.compile. The first step starts sooner, and every step is slower."""
 
+    parallel_linear_impl: Literal["megatron", "overlap", "flux"] = "megatron"
+    """The linears of sequence parallelism. overlap and flux hide communication behind the matrix
+    product, with PyTorch and with ByteDance's Flux. USE_FLUX_OVERLAP=1 makes flux the default."""
 
-OPTION_GROUPS: dict[str, type[Options]] = {"launch": LaunchOptions, "kernels": KernelOptions}
+    flux_transpose_weight: bool = False
+    """Hand Flux transposed weights in the forward pass, and not in the backward pass."""
+
+
+@dataclass
+class MTPOptions(Options):
+    """Multi-token prediction, as Hygon's fork spells it."""
+
+    num_nextn_predict_layers: int = 0
+    """The number of depths, like --mtp-num-layers. Each has its own embedding and output layer."""
+
+    mtp_loss_scale: float = 0.3
+    """The weight of the depths' mean loss. The default holds for --num-nextn-predict-layers;
+    --mtp-num-layers keeps its 0.1."""
+
+    share_mtp_embedding_and_output_weight: bool = False
+    """Let the depths use the main model's embedding and output layer, as --mtp-num-layers does."""
+
+    recompute_mtp_norm: bool = False
+    """Recompute the outputs of each depth's two input norms in the backward pass."""
+
+    recompute_mtp_layer: bool = False
+    """Recompute each depth's transformer layer in the backward pass."""
+
+
+@dataclass
+class ProfilerOptions(Options):
+    """More ways to use --profile."""
+
+    profile_dir: str | None = None
+    """Write a Chrome trace for each profiled rank into this folder."""
+
+    use_hip_profiler: bool = False
+    """Start and stop roctracer around the profiled steps, on ROCm and DTK."""
+
+
+def mtp_has_own_tables(args: Namespace) -> bool:
+    return args.num_nextn_predict_layers > 0 and not args.share_mtp_embedding_and_output_weight
+
+
+OPTION_GROUPS: dict[str, type[Options]] = {
+    "launch": LaunchOptions,
+    "kernels": KernelOptions,
+    "multi-token prediction": MTPOptions,
+    "profilers": ProfilerOptions,
+}
 
 # Upstream's flags that get more choices: the choices, and what they add to the help.
 EXTRA_CHOICES = {

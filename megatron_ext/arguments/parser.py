@@ -21,8 +21,7 @@ class Parser(ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         # "resolve": a flag that a later release adds must not break a provider that defines it.
-        ours = {"usage": "%(prog)s FLAGS", "allow_abbrev": False, "conflict_handler": "resolve"}
-        options = ours | options
+        options |= {"usage": "%(prog)s FLAGS", "allow_abbrev": False, "conflict_handler": "resolve"}
         super().__init__(**options)
         self.rejected: list[tuple[Action, list[str], str]] = []
 

@@ -22,6 +22,12 @@ def read_command(
     """Parse `argv`. Mistakes are collected in the result's `problems`."""
     command = Command(build_parser(provider))
     settings = split_words(argv, command.parser._option_string_actions)
+    if os.environ.get("USE_FLUX_OVERLAP", "0").lower() not in ("", "0", "false"):
+        # After any words that come before the first flag.
+        first_flag = int(bool(settings) and not settings[0].flag)
+        settings.insert(
+            first_flag, Setting("--parallel-linear-impl", ("flux",), "USE_FLUX_OVERLAP")
+        )
     _parse(command, list(_recognized(command, settings, ignore_unknown)), ignore_unknown)
 
     args = command.args

@@ -33,6 +33,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         """
         rank local_rank train_iters eval_iters eval_interval lr min_lr weight_decay clip_grad
         lr_warmup_iters lr_warmup_samples lr_warmup_init num_workers num_experts mtp_num_layers
+        num_nextn_predict_layers mtp_loss_scale
         mtp_loss_scaling_factor adam_eps exit_interval exit_duration_in_mins profile_step_start
         """,
     ),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import mtp_has_own_tables
 
 # Models that only Transformer Engine's layers can build.
 _NOT_IN_TORCH_LAYERS = """
@@ -13,6 +14,7 @@ _NOT_IN_TORCH_LAYERS = """
 """
 _NOT_IN_LOCAL_LAYERS = """
     multi_latent_attention context_parallel_size dataloader_inter_document_masking sft
+    recompute_mtp_norm recompute_mtp_layer
 """
 # Jobs that need another entry point than a GPT's.
 _NOT_A_GPT_RUN = """
@@ -32,6 +34,8 @@ def unsupported(command: Command) -> Iterator[str]:
     if args.position_embedding_type in ("relative", "mrope"):
         yield f"{command.spell('position_embedding_type')} is not for text GPTs. Use rope."
 
+    yield from _unsupported_combinations(command)
+
     if args.transformer_impl == "torch":
         lacking = among(_NOT_IN_TORCH_LAYERS)
         if args.window_size and args.window_size[1] > 0:
@@ -44,8 +48,53 @@ def unsupported(command: Command) -> Iterator[str]:
     if args.transformer_impl == "local":
         lacking = among(_NOT_IN_LOCAL_LAYERS)
         lacking += [] if args.num_experts else among("qk_l2_norm")  # Silently left out there.
+        lacking += among("num_nextn_predict_layers") if mtp_has_own_tables(args) else []
+        lacking += among("parallel_linear_impl")
         if args.no_persist_layer_norm:  # Then its norms are torch's, not Apex's.
             lacking += among("layernorm_zero_centered_gamma")
             lacking += among("sequence_parallel") if args.tensor_model_parallel_size > 1 else []
         for flag in lacking:
             yield f"{flag} is not supported by --transformer-impl local. Use torch."
+
+
+def _unsupported_combinations(command: Command) -> Iterator[str]:
+    args = command.args
+    if args.mtp_num_layers and args.position_embedding_type not in ("rope", "none"):
+        flag = "num_nextn_predict_layers" if args.num_nextn_predict_layers else "mtp_num_layers"
+        yield f"{command.spell(flag)} needs --position-embedding-type rope."
+    if mtp_has_own_tables(args):
+        need_one_head = """
+            mtp_kl_loss_weight mtp_use_repeated_layer mtp_detach_heads freeze_base_model_for_mtp
+            defer_embedding_wgrad_compute overlap_moe_expert_parallel_comm
+        """
+        for dest in filter(command.changed, need_one_head.split()):
+            yield f"{command.spell(dest)} needs --share-mtp-embedding-and-output-weight."
+    if args.multi_latent_attention and args.position_embedding_type == "yarn":
+        yield "latent attention has its own YaRN: use --position-embedding-type rope --rope-type yarn."
+    whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
+    if args.num_experts and whole_sequences and not args.skip_train:
+        yield (
+            f"{command.spell('num_experts')} with {command.spell('tensor_model_parallel_size')} "
+            "needs --sequence-parallel."
+        )
+
+    if args.parallel_linear_impl != "megatron":
+        linears = command.spell("parallel_linear_impl")
+        if args.parallel_linear_impl == "flux" and not (args.bf16 or args.fp16):
+            yield f"{linears} needs --bf16 or --fp16. --parallel-linear-impl overlap runs in fp32."
+        replaced = "fp8 fp4 tp_comm_overlap delay_wgrad_compute " + _NOT_IN_TORCH_LAYERS
+        if args.transformer_impl == "transformer_engine":
+            for dest in filter(command.changed, replaced.split()):
+                yield f"{command.spell(dest)} needs Transformer Engine's linears, and {linears} replaces them."
+
+    for kind in set(args.cp_comm_type) - {"p2p", "a2a", "allgather", "all_gather", "a2a+p2p"}:
+        yield f"--cp-comm-type {kind}: choose from p2p, all_gather, a2a, a2a+p2p."
+    splitters = args.tensor_model_parallel_size * args.context_parallel_size
+    trades_heads = "a2a" in args.cp_comm_type and args.context_parallel_size > 1
+    if trades_heads and (args.num_attention_heads or 0) % splitters:
+        yield (
+            f"--cp-comm-type a2a shares {command.spell('num_attention_heads')} among {splitters} "
+            "tensor- and context-parallel ranks, which does not come out even. Use all_gather."
+        )
+    if args.profile and args.profile_step_end <= args.profile_step_start:
+        yield f"{command.spell('profile_step_end')} must be after {command.spell('profile_step_start')}."

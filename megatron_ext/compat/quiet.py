@@ -24,7 +24,8 @@ _IMPORTANT = re.compile(
     r"|will not load|RNG state will be ignored"
 )
 _ROUTINE_WARNINGS = (
-    r"(?s).*(Transformer Engine|transformer-engine|Apex).*(not installed|Falling back|your version)",
+    r"(?s).*(Transformer.Engine|Apex).*(not installed|Falling back|your version)",
+    r"(?s).*SequentialMLP.*deprecated",
     r"(?s).*Could not determine (local )?(rank|world size)",
     r"(?s).*(is|are|been) deprecated.*(torch|removed)",
     r"(?s).*is experimental and still under",

@@ -1,10 +1,12 @@
 """Which kernels a model's layers are built from."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.backends import LocalSpecProvider, get_backend
 
 from megatron_ext.kernels.attention import FusedAttention, TiledAttention
+from megatron_ext.kernels.linears import OverlappedColumnLinear, OverlappedRowLinear, on_flux
 from megatron_ext.kernels.norms import LayerNorm, LightopRMSNorm, RMSNorm
 
 
@@ -16,18 +18,39 @@ class Kernels:
     tiled_attention: bool = False
     fused_loss: bool = False
     lightop_norm: bool = False
+    linears: str = "megatron"
+    flux_transposes_weight: bool = False
 
     @property
     def change_the_layers(self) -> bool:
-        return self.fused_attention or self.lightop_norm
+        return self.fused_attention or self.lightop_norm or self.linears != "megatron"
 
 
 class TorchBackend(LocalSpecProvider):
-    """Our kernels, behind Megatron's `BackendSpecProvider` protocol."""
+    """Our kernels, behind Megatron's `BackendSpecProvider` protocol.
+
+    Without our attention, this is a Transformer Engine run that keeps its attention and experts.
+    """
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
+
+    def column_parallel_linear(self) -> type:
+        return self._linear(super().column_parallel_linear(), OverlappedColumnLinear)
+
+    def row_parallel_linear(self) -> type:
+        return self._linear(super().row_parallel_linear(), OverlappedRowLinear)
+
+    def _linear(self, plain: type, overlapped: type) -> type:
+        if self.kernels.linears == "flux":
+            return on_flux(overlapped, self.kernels.flux_transposes_weight)
+        return overlapped if self.kernels.linears == "overlap" else plain
+
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
+        if self.kernels.fused_attention:
+            return super().grouped_mlp_modules(moe_use_grouped_gemm)
+        return get_backend("transformer_engine").grouped_mlp_modules(moe_use_grouped_gemm)
 
     def layer_norm(
         self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False
@@ -39,6 +62,4 @@ class TorchBackend(LocalSpecProvider):
     def core_attention(self) -> type:
         if self.kernels.fused_attention:
             return TiledAttention if self.kernels.tiled_attention else FusedAttention
-        from megatron.core.extensions.transformer_engine import TEDotProductAttention
-
-        return TEDotProductAttention
+        return get_backend("transformer_engine").core_attention()

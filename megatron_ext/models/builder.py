@@ -3,14 +3,19 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from megatron.core.models.backends import BackendSpecProvider, get_backend_from_config
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
 from megatron.core.pipeline_parallel.utils import is_pp_first_stage, is_pp_last_stage
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
+from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig, default_layer_spec
 from megatron.training.vocab_utils import model_vocab_size
 
 from megatron_ext.kernels.backend import Kernels, TorchBackend
 from megatron_ext.models.gpt import GPT
-from megatron_ext.models.layers import decoder_spec
+from megatron_ext.models.layers import decoder_spec, layer_spec
+from megatron_ext.models.mtp import MTPSettings, mtp_spec
 
 # Settings that `GPTModelConfig` and `GPTModel` know by the same name.
 _PASSED_ON = (
@@ -33,6 +38,7 @@ class GPTConfig(GPTModelConfig):
     builder: ClassVar[str] = f"{__name__}.GPTBuilder"
 
     kernels: Kernels = field(default_factory=Kernels)
+    mtp: MTPSettings = field(default_factory=MTPSettings)
 
     def get_builder_cls(self) -> type["GPTBuilder"]:
         return GPTBuilder
@@ -50,17 +56,28 @@ class GPTBuilder(GPTModelBuilder):
     ) -> GPT:
         model, stages = self._model_config, pg_collection.pp
         config = model.transformer
-        backend = TorchBackend(model.kernels)
+        vocab_size = model_vocab_size(
+            model.vocab_size,
+            should_pad_vocab=model.should_pad_vocab,
+            make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
+            tensor_model_parallel_size=config.tensor_model_parallel_size,
+        )
+        if model.kernels.change_the_layers:
+            backend = TorchBackend(model.kernels)
+            decoder = decoder_spec(config, backend, vp_stage, stages.rank())
+        else:
+            backend = get_backend_from_config(config)
+            decoder = model.transformer_layer_spec or default_layer_spec(model, vp_stage)
+        depths = None
+        if config.mtp_num_layers and get_mtp_num_layers_to_build(config, vp_stage, stages.rank()):
+            depths = mtp_spec(config, self._last_layer(backend), backend, model.mtp, vocab_size)
         return GPT(
             fused_loss=model.kernels.fused_loss,
+            mtp=model.mtp,
             config=config,
-            transformer_layer_spec=decoder_spec(config, backend, vp_stage, stages.rank()),
-            vocab_size=model_vocab_size(
-                model.vocab_size,
-                should_pad_vocab=model.should_pad_vocab,
-                make_vocab_size_divisible_by=model.make_vocab_size_divisible_by,
-                tensor_model_parallel_size=config.tensor_model_parallel_size,
-            ),
+            transformer_layer_spec=decoder,
+            mtp_block_spec=depths,
+            vocab_size=vocab_size,
             max_sequence_length=model.seq_length,
             pre_process=is_pp_first_stage(stages) if pre_process is None else pre_process,
             post_process=is_pp_last_stage(stages) if post_process is None else post_process,
@@ -68,3 +85,11 @@ class GPTBuilder(GPTModelBuilder):
             vp_stage=vp_stage,
             **{name: getattr(model, name) for name in _PASSED_ON},
         )
+
+    def _last_layer(self, backend: BackendSpecProvider) -> ModuleSpec:
+        """An MTP depth has the form of the model's last layer, whichever stage holds that."""
+        model = self._model_config
+        config = model.transformer
+        if model.kernels.change_the_layers:
+            return layer_spec(config, backend, config.num_layers - 1)
+        return get_gpt_decoder_layer_specs(config, True, qk_l2_norm=config.qk_l2_norm)[-1]

@@ -1,24 +1,37 @@
-"""Megatron's GPT with the fused loss."""
+"""Megatron's GPT with the fused loss, at the output and at every multi-token prediction depth."""
 
+import itertools
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import MegatronModule
-from torch import Tensor
+from megatron.core.transformer.multi_token_prediction import process_mtp_loss
+from torch import Tensor, nn
 
+from megatron_ext.kernels.attention import is_document_ids
+from megatron_ext.kernels.context_parallel import as_index, balanced_positions
 from megatron_ext.models.head import LossHead
 from megatron_ext.models.layers import LOCAL_MOE_KEY_ALIASES
+from megatron_ext.models.mtp import MTPSettings
+
+_MTP_BLOCK_INPUTS = (
+    "input_ids position_ids hidden_states attention_mask rotary_pos_emb packed_seq_params "
+    "padding_mask mtp_input_mask"
+)
 
 
 class GPT(GPTModel):
-    """A `GPTModel` whose `forward(labels=...)` never builds the logits."""
+    """A `GPTModel` whose `forward(labels=...)` need not build the logits."""
 
     output_layer: MegatronModule
+    embedding: MegatronModule | None
+    mtp_process: bool
 
-    def __init__(self, *, fused_loss: bool, **gpt_arguments: Any) -> None:
+    def __init__(self, *, fused_loss: bool, mtp: MTPSettings, **gpt_arguments: Any) -> None:
         super().__init__(**gpt_arguments)
-        self.fused_loss = fused_loss
+        self.fused_loss, self.mtp_has_own_tables = fused_loss, mtp.own_tables
         # Megatron's loader tries the aliases that any module declares here. Saving ignores them.
         self.submodules_config = SimpleNamespace(sharded_state_dict_keys_map=LOCAL_MOE_KEY_ALIASES)
         if fused_loss and self.post_process:
@@ -27,20 +40,121 @@ class GPT(GPTModel):
             if self.share_embeddings_and_output_weights:
                 # Or DDP drops the loss's gradient when the embedding fuses its own accumulation.
                 self.shared_embedding_or_output_weight().zero_out_wgrad = True
+        if mtp.own_tables and self.post_process:
+            self.mtp_heads = _Heads(self._new_head() for _ in range(self.config.mtp_num_layers))
+        feeds_the_output = self.post_process and self.share_embeddings_and_output_weights
+        if mtp.own_tables and self.mtp_process and not (self.pre_process or feeds_the_output):
+            self.embedding = None  # The copy that upstream makes for MTP would never be used.
+
+    def _new_head(self) -> LossHead:
+        head = LossHead(
+            self.config.hidden_size,
+            self.vocab_size,
+            config=self.config,
+            init_method=self.config.init_method,
+            bias=False,
+            tp_group=self.tp_group,
+        )
+        head.weight.is_embedding_or_output_parameter = True
+        return head
+
+    def shared_embedding_or_output_weight(self) -> Tensor | None:
+        # Upstream also asks during construction, before the attribute is set.
+        if (
+            getattr(self, "mtp_has_own_tables", False)
+            and not self.share_embeddings_and_output_weights
+        ):
+            return None
+        return super().shared_embedding_or_output_weight()
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # Upstream takes a stage with MTP to have a copy of the embedding.
+        has_mtp = self.mtp_process
+        self.mtp_process = has_mtp and self.embedding is not None
+        try:
+            return super().sharded_state_dict(*args, **kwargs)
+        finally:
+            self.mtp_process = has_mtp
 
     def _postprocess(self, **inputs: Any) -> Tensor:
-        if self.fused_loss and inputs["labels"] is not None and not inputs["output_processor"]:
-            inputs["output_processor"] = self._token_losses
-        return super()._postprocess(**inputs)
-
-    def _token_losses(
-        self,
-        hidden_states: Tensor,
-        output_weight: Tensor | None,
-        labels: Tensor,
-        loss_mask: Tensor | None,
-        **_: Any,
-    ) -> Tensor:
+        hidden, labels = inputs["hidden_states"], inputs["labels"]
+        wants_logits = labels is None or inputs["output_processor"]
+        if not self.mtp_has_own_tables and (wants_logits or not self.fused_loss):
+            return super()._postprocess(**inputs)
+        if wants_logits and self.post_process:
+            raise ValueError("MTP depths with their own heads need forward(labels=...)")
+        if self.mtp_process:
+            block_inputs = {name: inputs[name] for name in _MTP_BLOCK_INPUTS.split()}
+            hidden = self.mtp(**block_inputs, embedding=self.embedding)
+        if not self.post_process:
+            return hidden
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else None
+        if self.config.mtp_num_layers:
+            hidden = self._with_mtp_losses(hidden, weight, inputs)
         # Logits are linear in the hidden states, so muP's multiplier can be applied to those.
-        hidden = self._scale_logits(hidden_states)
-        return self.output_layer(hidden, output_weight, labels=labels, loss_mask=loss_mask)[0]
+        hidden = self._scale_logits(hidden)
+        if self.fused_loss:
+            return self.output_layer(hidden, weight, labels=labels, loss_mask=inputs["loss_mask"])[
+                0
+            ]
+        return self.compute_language_model_loss(labels, self.output_layer(hidden, weight)[0])
+
+    def _with_mtp_losses(self, hidden: Tensor, weight: Tensor | None, inputs: Any) -> Tensor:
+        """The main hidden states, with each depth's loss attached to their backward pass.
+
+        Upstream shifts the labels, weighs the losses and logs them. It expects a projection and
+        then a loss, so the projection here passes hidden states on, and the loss does both.
+        """
+        if self.mtp_has_own_tables:
+            heads, weight = iter(self.mtp_heads), None
+        else:
+            heads = itertools.repeat(self.output_layer)
+            if self.config.mtp_detach_heads:
+                weight = (self.output_layer.weight if weight is None else weight).detach()
+
+        def loss(labels: Tensor, states: Tensor, return_argmax: bool = False) -> Any:
+            losses, correct = next(heads)(states, weight, labels=labels)
+            # Predictions are only ever compared with the labels.
+            return (losses, torch.where(correct, labels, -1).T) if return_argmax else losses
+
+        return process_mtp_loss(
+            hidden_states=hidden,
+            labels=inputs["labels"],
+            loss_mask=inputs["loss_mask"],
+            output_layer=lambda states, **_: (states, None),
+            output_weight=self.output_layer.weight if weight is None else weight,
+            is_training=self.training,
+            compute_language_model_loss=loss,
+            config=self.config,
+            cp_group=self.cp_group,
+            tp_group=self.tp_group,
+            packed_seq_params=inputs["packed_seq_params"],
+            scale_logits_fn=self._scale_logits,
+            mtp_input_mask=self._mtp_steps(inputs["attention_mask"], inputs["mtp_input_mask"]),
+            metric_avg_group=self.pg_collection.dp_cp,
+        )
+
+    def _mtp_steps(self, documents: Tensor | None, callers_mask: Tensor | None) -> Tensor | None:
+        """The tokens that a depth may step onto: those between two others of their document."""
+        if documents is None or not is_document_ids(documents):
+            return callers_mask
+        same_as_next = documents[:, :-1] == documents[:, 1:]
+        inside = same_as_next & same_as_next.roll(1, dims=1)
+        if (ranks := self.cp_group.size()) > 1:
+            share = balanced_positions([0, inside.shape[1]], self.cp_group.rank(), ranks)
+            inside = inside[:, as_index(share, inside.device)]
+        inside = inside.to(next(self.parameters()).device)
+        return inside if callers_mask is None else inside & callers_mask
+
+
+class _Heads(nn.ModuleList):
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        shards = {}
+        for depth, head in enumerate(self):
+            shards |= head.sharded_state_dict(f"{prefix}{depth}.", sharded_offsets, metadata)
+            # As for the main head: the vocabulary's padding depends on the layout.
+            shards[f"{prefix}{depth}.weight"].allow_shape_mismatch = True
+        return shards

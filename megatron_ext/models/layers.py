@@ -4,6 +4,7 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
 from megatron.core.ops.norm.torch_norm import L2Norm
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import (
     ModuleSpec,
     TransformerConfig,
@@ -13,14 +14,21 @@ from megatron.core.transformer import (
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType, LayerType
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import MLASelfAttentionSubmodules
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from megatron_ext.models.latent_attention import LatentAttention
+
 # Transformer Engine fuses each norm into the linear after it, and checkpoints use its names.
 _ATTENTION_KEYS = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
+_LATENT_ATTENTION_KEYS = {
+    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
+    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
+}
 _DENSE_MLP_KEYS = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
 
 # The `local` layers give the norm before the experts a dense MLP's name, unlike all others.
@@ -71,6 +79,20 @@ def _attention(
 ) -> tuple[ModuleSpec, dict[str, str]]:
     """The attention's spec, and the names that checkpoints give its norms."""
     qk_norm = _norm(config, backend) if config.qk_layernorm else IdentityOp
+    causal = {"attn_mask_type": AttnMaskType.causal}
+    if config.multi_latent_attention:
+        latent = MLASelfAttentionSubmodules(
+            linear_q_proj=backend.column_parallel_linear(),
+            linear_q_down_proj=ColumnParallelLinear,
+            linear_q_up_proj=backend.column_parallel_linear(),
+            linear_kv_down_proj=ColumnParallelLinear,
+            linear_kv_up_proj=backend.column_parallel_linear(),
+            core_attention=backend.core_attention(),
+            linear_proj=backend.row_parallel_linear(),
+            q_layernorm=qk_norm,
+            kv_layernorm=qk_norm,
+        )
+        return ModuleSpec(LatentAttention, causal, latent), _LATENT_ATTENTION_KEYS
     submodules = SelfAttentionSubmodules(
         linear_qkv=backend.column_parallel_linear(),
         core_attention=backend.core_attention(),
@@ -78,5 +100,4 @@ def _attention(
         q_layernorm=L2Norm if config.qk_l2_norm else qk_norm,
         k_layernorm=L2Norm if config.qk_l2_norm else qk_norm,
     )
-    causal = {"attn_mask_type": AttnMaskType.causal}
     return ModuleSpec(SelfAttention, causal, submodules), _ATTENTION_KEYS

@@ -3,14 +3,17 @@
 import dataclasses
 from argparse import Namespace
 
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
+from megatron_ext.arguments.options import mtp_has_own_tables
 from megatron_ext.kernels.backend import Kernels
 from megatron_ext.kernels.host import missing_compiler
 from megatron_ext.kernels.tiled import beats_torch_kernel
 from megatron_ext.models.builder import GPTConfig
+from megatron_ext.models.mtp import MTPSettings
 
 
 def choose_compilation(command: Command) -> None:
@@ -29,18 +32,38 @@ def choose_kernels(args: Namespace, machine: Machine) -> Kernels:
         args.logits_save_directory
         or args.logits_load_directory
         or args.defer_embedding_wgrad_compute
+        or args.mtp_kl_loss_weight
+        or args.tensor_metrics
     )
     return Kernels(
         fused_attention=ours,
         tiled_attention=ours and args.device == "cpu" and args.compile and beats_torch_kernel(),
         fused_loss=ours and not needs_logits,
         lightop_norm=args.normalization == "LightopRMSNorm" and machine.has("lightop"),
+        linears=args.parallel_linear_impl,
+        flux_transposes_weight=args.parallel_linear_impl == "flux" and args.flux_transpose_weight,
     )
 
 
-def with_our_model(config: PretrainConfigContainer, kernels: Kernels) -> PretrainConfigContainer:
+def with_our_model(
+    config: PretrainConfigContainer, args: Namespace, machine: Machine
+) -> PretrainConfigContainer:
     """Upstream's config stays untouched unless the run needs something of ours."""
-    if kernels != Kernels():
+    kernels, mtp = choose_kernels(args, machine), MTPSettings()
+    if args.mtp_num_layers:
+        mtp = MTPSettings(
+            mtp_has_own_tables(args), args.recompute_mtp_norm, args.recompute_mtp_layer
+        )
+    if (kernels, mtp) != (Kernels(), MTPSettings()):
         settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
-        config.model = GPTConfig(**settings, kernels=kernels)
+        config.model = GPTConfig(**settings, kernels=kernels, mtp=mtp)
     return config
+
+
+def embedding_ranks(config: PretrainConfigContainer, stages: list[int]) -> list[int]:
+    """The pipeline stages that hold a copy of the embedding, and so must keep it in step."""
+    model = config.model
+    ranks = {stages[0], stages[-1]} if model.share_embeddings_and_output_weights else {stages[0]}
+    if not (isinstance(model, GPTConfig) and model.mtp.own_tables):
+        ranks.update(get_mtp_ranks(stages, model.transformer))
+    return sorted(ranks)

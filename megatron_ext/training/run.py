@@ -1,5 +1,6 @@
 """One training run: check the command, meet the other ranks, and call Megatron's `pretrain()`."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -16,7 +17,7 @@ from megatron.training.global_vars import set_run_config
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
-from megatron_ext.arguments.options import LaunchOptions
+from megatron_ext.arguments.options import LaunchOptions, ProfilerOptions
 from megatron_ext.arguments.rules import missing_for_training
 from megatron_ext.arguments.validation import register, validate
 from megatron_ext.compat.patches import given_tokenizer, patched
@@ -24,8 +25,9 @@ from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.errors import SharedUsageError, UsageError, print_notices
 from megatron_ext.training import process, steps
 from megatron_ext.training.batches import BatchReader
-from megatron_ext.training.config import choose_compilation, choose_kernels, with_our_model
+from megatron_ext.training.config import choose_compilation, embedding_ranks, with_our_model
 from megatron_ext.training.files import open_files
+from megatron_ext.training.profiling import take_over_profiling
 from megatron_ext.training.rendezvous import Meeting, meet
 from megatron_ext.training.report import Pace, Summary
 
@@ -42,7 +44,7 @@ def prepare(
     )
     if not machine.assumed:
         choose_compilation(command)
-    return config and with_our_model(config, choose_kernels(command.args, machine))
+    return config and with_our_model(config, command.args, machine)
 
 
 def train(
@@ -78,7 +80,8 @@ def train(
 
         ours = args.transformer_impl == "torch"
         reader = BatchReader(config, torch.device(args.device), takes_document_ids=ours)
-        callbacks = [Summary(command, config, **rows), Pace(config), *callbacks]
+        profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
+        callbacks = [Summary(command, config, **rows), Pace(config), *profilers, *callbacks]
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
         stack.enter_context(given_tokenizer(tokenizer).applied())
         stack.enter_context(process.fresh_megatron())
@@ -91,6 +94,7 @@ def train(
             steps.for_any_stage(dataset_provider or steps.gpt_datasets(reader)),
             ModelType.encoder_or_decoder,
             forward_step or steps.gpt_forward_step(reader),
+            get_embedding_ranks=functools.partial(embedding_ranks, config),
             store=meeting.store,
             callbacks=callbacks,
         )

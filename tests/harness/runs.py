@@ -20,6 +20,19 @@ LLAMA = """
     --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
     --group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights
 """
+LATENT = """
+    --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
+    --untie-embeddings-and-output-weights --multi-latent-attention --q-lora-rank 16 --qk-layernorm
+    --kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 8
+    --rotary-scaling-factor 4 --mscale-all-dim 1
+"""
+EXPERTS = """
+    --num-experts 4 --moe-layer-freq [0,1,1,1] --moe-ffn-hidden-size 16 --moe-router-topk 2
+    --moe-shared-expert-intermediate-size 16 --moe-router-score-function sigmoid
+    --moe-router-enable-expert-bias --moe-router-load-balancing-type seq_aux_loss
+    --moe-aux-loss-coeff 0.01
+"""
+DEEPSEEK = f"{LATENT} {EXPERTS} --num-nextn-predict-layers 2"
 DROPOUT = "--hidden-dropout 0.1 --attention-dropout 0.1"
 
 

@@ -1,0 +1,61 @@
+"""The primitives of `collectives.py` on ByteDance's Flux, in its 1.0 and 1.1 APIs."""
+
+import functools
+import importlib
+import importlib.metadata
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from packaging.version import Version
+from torch import Tensor
+
+
+class Flux:
+    def __init__(self, group: dist.ProcessGroup, transpose_weight: bool) -> None:
+        self.flux = importlib.import_module("flux")
+        version = getattr(self.flux, "__version__", None) or importlib.metadata.version("byte-flux")
+        # 1.1 moved `transpose_weight` from AGKernel's constructor to its `forward`.
+        self.is_1_0 = Version(version).release < (1, 1)
+        self.group, self.transpose_weight = group, transpose_weight
+        self.nodes = max(1, group.size() // (torch.cuda.device_count() or group.size()))
+        self._operators: dict[tuple[Any, ...], Any] = {}
+        self.flux.init_flux_shm(group)
+
+    def _operator(self, kind: Any, *sizes: Any, **options: Any) -> Any:
+        # Each holds buffers for one shape, and all layers of that shape share it.
+        if (kind, sizes) not in self._operators:
+            self._operators[kind, sizes] = kind(self.group, self.nodes, *sizes, **options)
+        return self._operators[kind, sizes]
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return (weight.T if self.transpose_weight else weight).contiguous()
+
+    def gather_matmul(
+        self, shard: Tensor, weight: Tensor, keep_gathered: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        tokens, layout = len(shard) * self.group.size(), {"transpose_weight": self.transpose_weight}
+        sizes = (tokens, *weight.shape, shard.dtype, shard.dtype)
+        gathered = shard.new_empty(tokens, shard.shape[1]) if keep_gathered else None
+        if self.is_1_0:
+            kernel = self._operator(self.flux.AGKernel, *sizes, **layout)
+            product = kernel.forward(shard, self._laid_out(weight))
+            if gathered is not None:
+                dist.all_gather_into_tensor(gathered, shard, group=self.group)
+        else:
+            kernel = self._operator(self.flux.AGKernel, *sizes)
+            product = kernel.forward(
+                shard, self._laid_out(weight), gathered_input=gathered, **layout
+            )
+        return product.clone(), gathered  # Flux writes its next result into the same buffer.
+
+    def matmul_scatter(self, whole: Tensor, weight: Tensor) -> Tensor:
+        sizes = (len(whole), len(weight), whole.dtype, whole.dtype)
+        kernel = self._operator(self.flux.GemmRS, *sizes, transpose_weight=self.transpose_weight)
+        return kernel.forward(whole, self._laid_out(weight)).clone()
+
+
+@functools.lru_cache(maxsize=1)
+def flux_collectives(group: dist.ProcessGroup, transpose_weight: bool) -> Flux:
+    """One for all layers, since Flux's shared memory is set up once per group."""
+    return Flux(group, transpose_weight)
