@@ -2,18 +2,20 @@
 
 import copy
 import io
+from argparse import Namespace
 from contextlib import redirect_stdout
 
 from megatron.training.checkpointing import load_args_from_checkpoint
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.settings import CHECKPOINT
 from megatron_ext.arguments.upstream import blaming_the_flags
 
 # Parts of the architecture that upstream stores and does not restore.
 _ALSO_RESTORED = """
     layernorm_epsilon layernorm_zero_centered_gamma qk_layernorm qk_l2_norm quick_geglu
     window_size window_attn_skip_freq no_rope_freq softmax_type attn_logit_softcapping
-    attention_output_gate apply_residual_connection_post_layernorm use_rope_scaling
+    attention_output_gate use_rope_scaling
     rope_scaling_factor rotary_seq_len_interpolation_factor rope_type rotary_scaling_factor mscale
     mscale_all_dim original_max_position_embeddings yarn_original_max_position_embeddings
     yarn_beta_fast yarn_beta_slow multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim
@@ -21,18 +23,25 @@ _ALSO_RESTORED = """
     moe_shared_expert_gate make_vocab_size_divisible_by num_nextn_predict_layers
     share_mtp_embedding_and_output_weight
 """
-_TOKENIZER_FILES = "vocab_file merge_file vocab_size"
+_TOKENIZER_FILES = "vocab_file merge_file vocab_size eod_token"
+
+
+def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace | None]:
+    """`args` as upstream would restore them from the folder `dest`, and all that it stores."""
+    restored = copy.copy(args)
+    with redirect_stdout(io.StringIO()):
+        result = load_args_from_checkpoint(restored, load_arg=dest)
+    return restored, result[1] if isinstance(result, tuple) else None
 
 
 def apply_checkpoint_args(command: Command) -> None:
     args = command.args
     folders = [dest for dest in ("load", "pretrained_checkpoint") if getattr(args, dest)]
-    restored, stored = copy.copy(args), None
+    restored, stored = args, None
     for dest in folders:
-        with redirect_stdout(io.StringIO()), blaming_the_flags(command):
-            result = load_args_from_checkpoint(restored, load_arg=dest)
-        if isinstance(result, tuple):
-            stored = result[1]
+        with blaming_the_flags(command):
+            restored, stored = read_stored_args(args, dest)
+        if stored is not None:
             break
     if stored is None:
         where = " or ".join(map(command.spell, folders))
@@ -52,5 +61,5 @@ def apply_checkpoint_args(command: Command) -> None:
         if hasattr(stored, dest):
             setattr(restored, dest, getattr(stored, dest))
     for dest, value in vars(restored).items():
-        if value != getattr(args, dest, None) and not command.given(dest):
-            command.choose(dest, value, source="checkpoint")
+        if value != getattr(args, dest, None) and not command.has_say(dest):
+            command.choose(dest, value, CHECKPOINT)

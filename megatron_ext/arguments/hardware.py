@@ -96,7 +96,9 @@ def _choose_device(command: Command, machine: Machine) -> None:
             f"this job spans several nodes, and {os.uname().nodename} has no GPU that torch can "
             "use. Check its driver with nvidia-smi, or pass --device cpu to train on CPUs."
         )
-    elif 0 < machine.gpus <= args.local_rank and not args.external_gpu_device_mapping:
+    elif 0 < machine.gpus <= args.local_rank and not (
+        args.external_gpu_device_mapping or machine.assumed
+    ):
         command.problems.append(
             f"local rank {args.local_rank} has no GPU: this process sees {machine.gpus}. Start "
             "fewer processes per node, or pass --external-gpu-device-mapping if the scheduler "
@@ -120,6 +122,11 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
     if args.parallel_linear_impl == "flux" and not machine.has("flux"):
         lack = "ByteDance's Flux, which is not installed; --parallel-linear-impl overlap does not"
         yield "parallel_linear_impl", lack, "overlap"
+
+    if args.optimizer not in ("adam", "sgd") and not machine.has("emerging_optimizers"):
+        command.problems.append(
+            f"{command.spell('optimizer')} needs emerging-optimizers, which is not installed."
+        )
 
     lacks: dict[str, str] = {}
     if args.use_hip_profiler and not (machine.assumed or find_roctracer()):

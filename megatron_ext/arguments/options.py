@@ -1,7 +1,7 @@
 """Our own options. Each field is one flag, and its docstring is that flag's help."""
 
 from argparse import Namespace
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
 
@@ -31,6 +31,78 @@ class LaunchOptions(Options):
 
     verbose: bool = False
     """Show Megatron's dump of all arguments, its start-up messages and its library warnings."""
+
+
+@dataclass
+class ScriptOptions(Options):
+    """Where else settings come from."""
+
+    config: list[str] | None = field(
+        default=None,
+        metadata={"argparse_meta": {"action": "append", "nargs": None, "metavar": "FILE"}},
+    )
+    """A YAML file of flags, or the name of a recipe. Repeatable: later files win, and typed flags
+    win over all."""
+
+    megatron_version: str | None = None
+    """The release that this script was written for, from 0.10. Restores its defaults."""
+
+
+@dataclass
+class TokenizerOptions(Options):
+    """Additions to any tokenizer."""
+
+    extra_vocab_size: int = 0
+    """Embedding rows to add to the tokenizer's vocabulary, before it is padded."""
+
+    eod_token: str | None = None
+    """The token that ends a document, as its text or its id. By default, the tokenizer's own."""
+
+
+@dataclass
+class DataOptions(Options):
+    """The checks on a run's data."""
+
+    allow_tokenizer_mismatch: bool = False
+    """Train on data that its .meta.json says was made with another tokenizer."""
+
+
+@dataclass
+class RetroOptions(Options):
+    """Retro's training flags. They parse, but a run that uses them is refused as not available."""
+
+    retro_project_dir: str | None = None
+    """The folder of the chunk database, the index and the neighbours."""
+
+    retro_add_retriever: bool = False
+    """Add the neighbour encoder and the chunked cross-attention."""
+
+    retro_cyclic_train_iters: int | None = None
+    """The number of steps, with the cyclic data loader."""
+
+    retro_encoder_layers: int = 2
+    """The layers of the neighbour encoder."""
+
+    retro_encoder_hidden_dropout: float = 0.1
+    """The encoder's hidden dropout."""
+
+    retro_encoder_attention_dropout: float = 0.1
+    """The encoder's attention dropout."""
+
+    retro_num_neighbors: int = 2
+    """The neighbours retrieved for each chunk."""
+
+    retro_num_retrieved_chunks: int = 2
+    """The chunks in each neighbour: the match and its continuation."""
+
+    retro_attention_gate: float = 1.0
+    """The multiplier of the cross-attention's output."""
+
+    retro_verify_neighbor_count: bool = field(
+        default=True,
+        metadata={"argparse_meta": {"arg_names": ["--retro-no-verify-neighbor-count"]}},
+    )
+    """Do not check that every chunk has its neighbours."""
 
 
 @dataclass
@@ -86,9 +158,13 @@ def mtp_has_own_tables(args: Namespace) -> bool:
 
 OPTION_GROUPS: dict[str, type[Options]] = {
     "launch": LaunchOptions,
+    "scripts": ScriptOptions,
+    "tokenizers": TokenizerOptions,
+    "data": DataOptions,
     "kernels": KernelOptions,
     "multi-token prediction": MTPOptions,
     "profilers": ProfilerOptions,
+    "Retro": RetroOptions,
 }
 
 # Upstream's flags that get more choices: the choices, and what they add to the help.
@@ -96,6 +172,10 @@ EXTRA_CHOICES = {
     "normalization": (
         ("LightopRMSNorm",),
         "LightopRMSNorm is RMSNorm on the lightop library where that is installed.",
+    ),
+    "tokenizer_type": (
+        ("Llama3Tokenizer", "QwenTokenizer", "DeepSeekV2Tokenizer"),
+        "Llama3Tokenizer, QwenTokenizer and DeepSeekV2Tokenizer read their makers' files.",
     ),
     "transformer_impl": (
         ("torch",),

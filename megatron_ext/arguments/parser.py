@@ -23,6 +23,8 @@ class Parser(ArgumentParser):
         # "resolve": a flag that a later release adds must not break a provider that defines it.
         options |= {"usage": "%(prog)s FLAGS", "allow_abbrev": False, "conflict_handler": "resolve"}
         super().__init__(**options)
+        self.own_defaults: dict[str, Any] = {}
+        """From before any provider changed the parser."""
         self.rejected: list[tuple[Action, list[str], str]] = []
 
     def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
@@ -54,6 +56,7 @@ def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
     for title, options in OPTION_GROUPS.items():
         ArgumentGroupFactory(options).build_group(parser, f"megatron_ext {title}")
     _add_our_choices(parser)
+    parser.own_defaults = {action.dest: action.default for action in reversed(parser._actions)}
     return (provider(parser) if provider else None) or parser
 
 

@@ -10,8 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from megatron.training.utils import setup_multi_storage_client
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.configs import settings_from_configs
+from megatron_ext.arguments.history import Fate, fate_of
 from megatron_ext.arguments.parser import ArgumentsProvider, build_parser
 from megatron_ext.arguments.ranks import fill_in_ranks
+from megatron_ext.arguments.releases import apply_release
 from megatron_ext.arguments.settings import Setting, split_words
 from megatron_ext.errors import UsageError
 
@@ -21,16 +24,21 @@ def read_command(
 ) -> Command:
     """Parse `argv`. Mistakes are collected in the result's `problems`."""
     command = Command(build_parser(provider))
-    settings = split_words(argv, command.parser._option_string_actions)
+    words = split_words(argv, command.parser._option_string_actions)
+    typed = list(_recognized(command, words, ignore_unknown))
+    inherited = list(_recognized(command, settings_from_configs(command, typed), False))
     if os.environ.get("USE_FLUX_OVERLAP", "0").lower() not in ("", "0", "false"):
-        # After any words that come before the first flag.
-        first_flag = int(bool(settings) and not settings[0].flag)
-        settings.insert(
-            first_flag, Setting("--parallel-linear-impl", ("flux",), "USE_FLUX_OVERLAP")
-        )
-    _parse(command, list(_recognized(command, settings, ignore_unknown)), ignore_unknown)
+        inherited.insert(0, Setting("--parallel-linear-impl", ("flux",), "USE_FLUX_OVERLAP"))
+    # The last setting wins. Words before the first flag must stay in front, or a flag takes them.
+    leading = [setting for setting in typed if not setting.flag]
+    _parse(command, [*leading, *inherited, *typed[len(leading) :]], ignore_unknown)
+    if command.dated_by or command.given("megatron_version") or command.given("rampup_batch_size"):
+        command.restore_removed()
+        apply_release(command)
 
     args = command.args
+    if getattr(args, "yaml_cfg", None):
+        args.yaml_cfg = None  # It is read. Upstream would take it as a sign to use only the file.
     fill_in_ranks(args, command.settings, os.environ)
     # Upstream's parse_args leaves these for its validation and its file access.
     args._is_global_batch_size_explicitly_specified = command.given("global_batch_size")
@@ -66,9 +74,16 @@ def _recognized(
     flags = command.parser._option_string_actions
     by_dashed_name = {flag.replace("_", "-"): flag for flag in flags}
     for setting in settings:
-        if not setting.flag or setting.flag in flags:
+        dashed = setting.flag.replace("_", "-")
+        flag = setting.flag if setting.flag in flags else by_dashed_name.get(dashed)
+        # What a provider has declared is its own business.
+        is_ours = flag is None or flags[flag].dest in command.own_defaults
+        fate = fate_of(dashed, setting.values, flag is not None) if command.own_defaults else None
+        if not setting.flag:
             yield setting
-        elif flag := by_dashed_name.get(setting.flag.replace("_", "-")):
+        elif fate and is_ours and not (fate.kind == "gone" and flag is None and ignore_unknown):
+            yield from _modernized(command, setting, fate)
+        elif flag:
             yield dataclasses.replace(setting, flag=flag)
         elif ignore_unknown:
             command.notices.append(f"ignoring the unknown flag {setting}")
@@ -76,6 +91,22 @@ def _recognized(
             close = difflib.get_close_matches(setting.flag, flags, n=1, cutoff=0.7)
             hint = f"Did you mean {close[0]}?" if close else "--help lists all flags."
             command.problems.append(f"unknown flag {setting}. {hint}")
+
+
+def _modernized(command: Command, old: Setting, fate: Fate) -> Iterator[Setting]:
+    if fate.last_release:
+        command.date(fate.last_release, old.flag)
+    if fate.kind == "gone":
+        command.problems.append(f"{old} is gone from megatron-core 0.21. {fate.text}")
+    elif fate.kind == "dropped":
+        command.notices.append(f"{old} is dropped: {fate.text}.")
+        command.dropped.add(old.flag.replace("_", "-"))
+    else:
+        flag, *words = fate.text.split()
+        values = old.values if words == ["{}"] else tuple(words)
+        new = Setting(flag, values, old.source)
+        command.notices.append(f"{old} is now {shlex.join(new.words)}.")
+        yield new
 
 
 def _parse(command: Command, settings: list[Setting], ignore_unknown: bool) -> None:
@@ -91,11 +122,8 @@ def _parse(command: Command, settings: list[Setting], ignore_unknown: bool) -> N
         command.settings[action.dest] = setting
         if complaint := _wrong_count(action, setting, takes_positionals or ignore_unknown):
             command.problems.append(f"{setting}: {complaint}")
-        elif action.nargs != 0 and len(setting.values) == 1:
-            # Attached, a value such as -1e-3 is not mistaken for a flag.
-            words.append(f"{setting.flag}={setting.values[0]}")
         else:
-            words += [setting.flag, *setting.values]
+            words += setting.words
 
     try:
         command.args, strays = parser.parse_known_args(words)

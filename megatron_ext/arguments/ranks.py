@@ -3,7 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from megatron_ext.errors import UsageError
 
@@ -31,6 +31,11 @@ OPEN_MPI = Launcher(
 )
 PMI = Launcher("PMI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 SLURM = Launcher("SLURM", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE")
+
+LAUNCHER_VARIABLES = [
+    "TORCHELASTIC_RUN_ID",
+    *(name for each in (TORCHRUN, OPEN_MPI, PMI, SLURM) for name in astuple(each)[1:]),
+]
 
 
 def active_launchers(env: Environment) -> list[Launcher]:

@@ -1,13 +1,17 @@
 """Mistakes that can be seen in the flags alone. Each rule yields the problems that it finds."""
 
+import functools
 import math
 import os
 import re
 from collections.abc import Callable, Iterator
 
+from megatron.training.config import PretrainConfigContainer
+
 from megatron_ext.arguments.address import parse_dist_url
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.ranks import disagreements
+from megatron_ext.arguments.tokenizer_flags import missing_tokenizer_flags
 from megatron_ext.errors import UsageError
 
 _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
@@ -33,7 +37,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         """
         rank local_rank train_iters eval_iters eval_interval lr min_lr weight_decay clip_grad
         lr_warmup_iters lr_warmup_samples lr_warmup_init num_workers num_experts mtp_num_layers
-        num_nextn_predict_layers mtp_loss_scale
+        num_nextn_predict_layers mtp_loss_scale extra_vocab_size
         mtp_loss_scaling_factor adam_eps exit_interval exit_duration_in_mins profile_step_start
         """,
     ),
@@ -46,12 +50,14 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "rotary_percent"),
 ]
 
-_EXCLUSIVE = [
+EXCLUSIVE = [
     ("fp16", "bf16"),
     ("swiglu", "squared_relu", "quick_geglu"),
     ("train_iters", "train_samples"),
     ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples"),
     ("mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path"),
+    ("global_batch_size", "step_batch_size_schedule"),
+    ("rampup_batch_size", "step_batch_size_schedule"),
     ("num_layers", "encoder_num_layers"),
     ("seq_length", "encoder_seq_length"),
     ("multi_latent_attention", "group_query_attention"),
@@ -113,17 +119,25 @@ def not_positive(command: Command, *dests: str) -> Iterator[str]:
 
 def conflicts(command: Command) -> Iterator[str]:
     args = command.args
-    for group in _EXCLUSIVE:
-        if len(active := [dest for dest in group if getattr(args, dest, None)]) > 1:
+    for group in EXCLUSIVE:
+        active = [dest for dest in group if getattr(args, dest, None) and command.given(dest)]
+        if len(active) > 1:
             yield f"{' and '.join(map(command.spell, active))} conflict. Keep one."
+    if args.checkpoint_activations:
+        yield (
+            "--checkpoint-activations is gone. Use --recompute-granularity full "
+            "--recompute-method uniform --recompute-num-layers 1."
+        )
     if args.lr is not None and args.min_lr is not None and args.min_lr > args.lr:
         yield f"{command.spell('min_lr')} is above {command.spell('lr')}."
 
 
-def _missing(command: Command, groups: list[tuple[str, ...]]) -> Iterator[str]:
-    def present(dest: str) -> bool:
-        return command.given(dest) or bool(getattr(command.args, dest, None))
+def _is_present(command: Command, dest: str) -> bool:
+    return command.given(dest) or dest in command.unanswered or bool(getattr(command.args, dest))
 
+
+def _missing(command: Command, groups: list[tuple[str, ...]]) -> Iterator[str]:
+    present = functools.partial(_is_present, command)
     if command.args.heterogeneous_layers_config_path:
         return  # That file can hold the sizes.
     if flags := [command.flag(group[0]) for group in groups if not any(map(present, group))]:
@@ -135,9 +149,9 @@ def missing_sizes(command: Command) -> Iterator[str]:
 
 
 def missing_for_training(command: Command, needs_data: bool) -> Iterator[str]:
-    args = command.args
     yield from _missing(command, _REQUIRED_TO_TRAIN)
-    if needs_data and not any(command.given(d) or getattr(args, d) for d in _DATA_SOURCES):
+    yield from missing_tokenizer_flags(command.args)
+    if needs_data and not any(_is_present(command, dest) for dest in _DATA_SOURCES):
         yield "no data: give --data-path PREFIX (from megatron-ext preprocess), or --mock-data."
 
 
@@ -193,6 +207,22 @@ def indivisible(command: Command) -> Iterator[str]:
     if not spare and args.num_experts:
         expert_tp = "expert_tensor_parallel_size" if args.expert_tensor_parallel_size else tp
         yield from check("world_size", expert_tp, "expert_model_parallel_size", pp)
+
+
+def impossible_schedule(command: Command, config: PretrainConfigContainer) -> Iterator[str]:
+    schedule = config.scheduler
+    if command.args.skip_train or not schedule.lr_decay_steps:
+        return
+
+    def given(*dests: str) -> str:
+        return next(map(command.spell, filter(command.given, dests)), "the default")
+
+    if schedule.lr_warmup_steps >= schedule.lr_decay_steps:
+        warm_up = given("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
+        decay = given("lr_decay_iters", "lr_decay_samples", "train_iters", "train_samples")
+        yield f"the warm-up ({warm_up}) must be shorter than the schedule ({decay})."
+    if schedule.lr_decay_style == "WSD" and schedule.wsd_decay_steps is None:
+        yield "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples."
 
 
 def misplaced_rank(command: Command) -> Iterator[str]:

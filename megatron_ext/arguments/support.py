@@ -12,6 +12,10 @@ _NOT_IN_TORCH_LAYERS = """
     moe_shortcut_connection sequence_packing_scheduler dynamic_context_parallel use_varlen_dataset
     use_kitchen_attention attention_cp_layout spec
 """
+_FUSED_WITH_TE_NORMS = """
+    use_transformer_engine_op_fuser use_te_activation_func fused_residual_rmsnorm
+    mla_down_proj_fusion use_grouped_gemm_for_dense_mlp
+"""
 _NOT_IN_LOCAL_LAYERS = """
     multi_latent_attention context_parallel_size dataloader_inter_document_masking sft
     recompute_mtp_norm recompute_mtp_layer
@@ -34,6 +38,16 @@ def unsupported(command: Command) -> Iterator[str]:
     if args.position_embedding_type in ("relative", "mrope"):
         yield f"{command.spell('position_embedding_type')} is not for text GPTs. Use rope."
 
+    if retro := among(" ".join(dest for dest in command.settings if dest.startswith("retro_"))):
+        yield f"{', '.join(retro)}: Retro is not available in this release."
+    for flag in among("apply_residual_connection_post_layernorm"):
+        yield f"{flag} is ignored by megatron-core 0.21, which would train another model."
+    is_filled = (
+        args.use_megatron_fsdp or args.use_torch_fsdp2 or args.load or args.pretrained_checkpoint
+    )
+    if args.init_model_with_meta_device and not is_filled:
+        yield "--init-model-with-meta-device leaves the weights unset without FSDP or --load."
+    yield from _odd_rotary_size(command)
     yield from _unsupported_combinations(command)
 
     if args.transformer_impl == "torch":
@@ -45,6 +59,14 @@ def unsupported(command: Command) -> Iterator[str]:
                 f"{flag} is not supported by --transformer-impl torch. "
                 "Leave it out, or use transformer_engine on a GPU."
             )
+    if args.transformer_impl == "transformer_engine":
+        ours = among("parallel_linear_impl recompute_mtp_norm recompute_mtp_layer")
+        ours += among("num_nextn_predict_layers") if mtp_has_own_tables(args) else []
+        ours += among("normalization") if args.normalization == "LightopRMSNorm" else []
+        for flag in among(_NOT_IN_TORCH_LAYERS + _FUSED_WITH_TE_NORMS) if ours else []:
+            yield f"{flag} needs upstream's own layers, which {ours[0]} changes. Keep one."
+    if args.attention_backend.name == "local" and not args.spec:
+        yield "--attention-backend local works only with --spec. Use --transformer-impl local."
     if args.transformer_impl == "local":
         lacking = among(_NOT_IN_LOCAL_LAYERS)
         lacking += [] if args.num_experts else among("qk_l2_norm")  # Silently left out there.
@@ -55,6 +77,19 @@ def unsupported(command: Command) -> Iterator[str]:
             lacking += among("sequence_parallel") if args.tensor_model_parallel_size > 1 else []
         for flag in lacking:
             yield f"{flag} is not supported by --transformer-impl local. Use torch."
+
+
+def _odd_rotary_size(command: Command) -> Iterator[str]:
+    args = command.args
+    if args.multi_latent_attention:
+        size, flags = args.qk_pos_emb_head_dim, command.spell("qk_pos_emb_head_dim")
+    elif args.kv_channels:
+        size, flags = args.kv_channels, command.spell("kv_channels")
+    else:
+        size, spare = divmod(args.hidden_size or 0, args.num_attention_heads or 1)
+        size, flags = 0 if spare else size, "--hidden-size / --num-attention-heads"
+    if args.position_embedding_type in ("rope", "yarn") and args.rotary_percent == 1 and size % 2:
+        yield f"rotary positions turn pairs of channels, so {flags} must be even."
 
 
 def _unsupported_combinations(command: Command) -> Iterator[str]:
@@ -70,7 +105,7 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
         for dest in filter(command.changed, need_one_head.split()):
             yield f"{command.spell(dest)} needs --share-mtp-embedding-and-output-weight."
     if args.multi_latent_attention and args.position_embedding_type == "yarn":
-        yield "latent attention has its own YaRN: use --position-embedding-type rope --rope-type yarn."
+        yield "for latent attention with YaRN, use --position-embedding-type rope --rope-type yarn."
     whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
     if args.num_experts and whole_sequences and not args.skip_train:
         yield (
@@ -82,10 +117,10 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
         linears = command.spell("parallel_linear_impl")
         if args.parallel_linear_impl == "flux" and not (args.bf16 or args.fp16):
             yield f"{linears} needs --bf16 or --fp16. --parallel-linear-impl overlap runs in fp32."
-        replaced = "fp8 fp4 tp_comm_overlap delay_wgrad_compute " + _NOT_IN_TORCH_LAYERS
-        if args.transformer_impl == "transformer_engine":
-            for dest in filter(command.changed, replaced.split()):
-                yield f"{command.spell(dest)} needs Transformer Engine's linears, and {linears} replaces them."
+        for dest in filter(
+            command.changed, ("fp8", "fp4", "tp_comm_overlap", "delay_wgrad_compute")
+        ):
+            yield f"{command.spell(dest)} needs the linears that {linears} replaces."
 
     for kind in set(args.cp_comm_type) - {"p2p", "a2a", "allgather", "all_gather", "a2a+p2p"}:
         yield f"--cp-comm-type {kind}: choose from p2p, all_gather, a2a, a2a+p2p."
@@ -97,4 +132,4 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
             "tensor- and context-parallel ranks, which does not come out even. Use all_gather."
         )
     if args.profile and args.profile_step_end <= args.profile_step_start:
-        yield f"{command.spell('profile_step_end')} must be after {command.spell('profile_step_start')}."
+        yield f"{command.spell('profile_step_end')} must be after --profile-step-start."

@@ -6,11 +6,18 @@ from megatron_ext.arguments.machine import Machine
 
 def translate(command: Command, machine: Machine) -> None:
     _lightop(command, machine)
+    _query_groups(command)
+    _batch_size_ramp(command)
     _document_masks(command)
     _multi_token_prediction(command)
     _overlapped_linears(command)
     _attention_kernels(command)
     _profilers(command)
+    if not command.args.save:
+        # On a bad result, upstream's reruns end by saving a checkpoint.
+        command.adapt(rerun_mode="disabled")
+    if command.args.skip_train and not command.args.train_samples:
+        command.adapt(train_iters=0)
     if command.args.use_rotary_position_embeddings:
         # Upstream does this too, but only after it has checked MTP against the positions.
         command.args.position_embedding_type = "rope"
@@ -24,6 +31,62 @@ def _lightop(command: Command, machine: Machine) -> None:
         command.notices.append("--transformer-impl local runs LightopRMSNorm as its own RMSNorm.")
     elif not machine.has("lightop"):
         command.notices.append("lightop is not installed, so LightopRMSNorm runs as RMSNorm.")
+
+
+def _batch_size_ramp(command: Command) -> None:
+    """Upstream still parses --rampup-batch-size, but ramps only by --step-batch-size-schedule."""
+    args = command.args
+    if not args.rampup_batch_size or args.step_batch_size_schedule:
+        return
+    (start, increment, samples), final = args.rampup_batch_size, args.global_batch_size
+    splitters = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
+    unit = (args.micro_batch_size or 1) * max(
+        1, args.world_size // splitters // args.context_parallel_size
+    )
+    complaint = None
+    if final is None:
+        complaint = "it needs --global-batch-size, which is where it ends"
+    elif min(start, increment) < 1 or samples < 0 or start > final or (final - start) % increment:
+        complaint = f"START plus a whole number of INCREMENTs must reach the final size, {final}"
+    elif start % unit or (increment % unit and start < final):
+        complaint = (
+            f"each size must be a multiple of {unit}, one micro-batch per data-parallel rank"
+        )
+    if complaint:
+        command.problems.append(f"{command.spell('rampup_batch_size')}: {complaint}.")
+        return
+    tokens = args.seq_length or args.encoder_seq_length or 1
+    schedule = ramp_thresholds(start, increment, samples, final)
+    args.step_batch_size_schedule = " ".join(
+        f"{at * tokens}:{size}" for at, size in schedule.items()
+    )
+    args.rampup_batch_size, args._is_global_batch_size_explicitly_specified = None, False
+
+
+def ramp_thresholds(start: int, increment: int, samples: int, final: int) -> dict[int, int]:
+    """The batch size that holds from each number of consumed samples on."""
+    rises = (final - start) // increment
+    return {
+        -(-rise * samples // max(rises, 1)): start + rise * increment for rise in range(rises + 1)
+    }
+
+
+def _query_groups(command: Command) -> None:
+    args = command.args
+    groups = command.settings.get("num_query_groups")
+    if args.group_query_attention and groups is None:
+        command.problems.append(
+            "--group-query-attention needs --num-query-groups. Give 1 for multi-query attention."
+        )
+    is_idle = groups and groups.is_written and not args.group_query_attention
+    if is_idle and args.num_query_groups != args.num_attention_heads:
+        if args.multi_latent_attention or command.given("group_query_attention"):
+            command.notices.append(f"{groups} has no effect without --group-query-attention.")
+        else:
+            args.group_query_attention = True
+            command.notices.append(
+                f"{groups} switches on --group-query-attention. Megatron itself would ignore it."
+            )
 
 
 def _document_masks(command: Command) -> None:
@@ -55,13 +118,16 @@ def _multi_token_prediction(command: Command) -> None:
     }
     for ours, upstreams in spellings.items():
         if command.given(ours) and command.given(upstreams):
-            stored = command.settings[upstreams].source == "checkpoint"
+            stored = not (
+                command.settings[upstreams].is_written and command.settings[ours].is_written
+            )
             if getattr(args, ours) != getattr(args, upstreams) and not stored:
                 command.problems.append(
                     f"{command.spell(ours)} and {command.spell(upstreams)} are two spellings of "
                     "one setting, and disagree. Keep one."
                 )
-    if command.given("num_nextn_predict_layers"):
+    typed_count = command.given("mtp_num_layers") and command.settings["mtp_num_layers"].is_written
+    if command.given("num_nextn_predict_layers") and not typed_count:
         args.mtp_num_layers = args.num_nextn_predict_layers
     args.mtp_num_layers = args.mtp_num_layers or None
     if command.given("mtp_loss_scale"):
@@ -96,10 +162,14 @@ def _attention_kernels(command: Command) -> None:
             "--transformer-impl torch uses its own fused attention."
         )
         command.drop("attention_backend")
+    if args.num_experts and command.given("moe_grouped_gemm") and args.moe_grouped_gemm:
+        command.notices.append(
+            "--moe-grouped-gemm needs Transformer Engine. Here the experts run one after another."
+        )
     rings = [kind for kind in args.cp_comm_type if "p2p" in kind]
     if rings and command.given("cp_comm_type") and args.context_parallel_size > 1:
         command.notices.append(
-            f"--transformer-impl torch runs --cp-comm-type {rings[0]} as all_gather, with the same result."
+            f"--transformer-impl torch runs --cp-comm-type {rings[0]} as all_gather."
         )
         args.cp_comm_type = ["all_gather" if kind in rings else kind for kind in args.cp_comm_type]
 

@@ -1,13 +1,17 @@
 """Upstream's own validation and config, with its complaints turned into a user's problems."""
 
+import copy
 import io
+import os
 import re
 import traceback
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from unittest import mock
 
+from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.training.argument_utils import (
     gpt_config_from_args,
     gpt_data_config_from_args,
@@ -15,6 +19,7 @@ from megatron.training.argument_utils import (
 )
 from megatron.training.arguments import validate_args
 from megatron.training.config import PretrainConfigContainer
+from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.compat.quiet import is_routine_warning
@@ -35,6 +40,20 @@ def upstream_config(command: Command) -> PretrainConfigContainer:
         model, data = gpt_config_from_args(args), gpt_data_config_from_args(args)
         config = pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
+    return config
+
+
+def finalized(config: PretrainConfigContainer, command: Command) -> PretrainConfigContainer:
+    """A copy with the values that `pretrain()` will derive, such as the schedule in samples."""
+    config = copy.deepcopy(config)
+    world_size = {"WORLD_SIZE": str(command.args.world_size)}
+    with (
+        mock.patch.dict(os.environ, world_size),
+        blaming_the_flags(command),
+        warnings.catch_warnings(action="ignore"),
+        redirect_stdout(io.StringIO()),
+    ):
+        config.finalize()
     return config
 
 
@@ -72,6 +91,30 @@ def blaming_the_flags(command: Command) -> Iterator[None]:
         if isinstance(error, UsageError) or "megatron_ext" in frames[-1].filename.split("/")[-3:]:
             raise
         raise UsageError(_explain(command, error, frames)) from error
+
+
+@contextmanager
+def blaming_set_up(command: Command, has_started: Callable[[], bool]) -> Iterator[None]:
+    """More of upstream's rules apply only once it builds the model and loads the checkpoint."""
+    refusals = (
+        AssertionError,
+        ValueError,
+        NotImplementedError,
+        ImportError,
+        CheckpointingException,
+    )
+    try:
+        yield
+    except (*refusals, CheckpointException) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        by_upstream = "/megatron/" in frames[-1].filename or isinstance(error, CheckpointException)
+        if has_started() or command.args.verbose or not by_upstream:
+            raise
+        if isinstance(error, CheckpointException):
+            reason = next(iter(error.failures.values()))[0]
+            raise UsageError(f"cannot load the checkpoint: {reason}") from error
+        explanation = _explain(command, error, frames)
+        raise UsageError(f"{explanation} (--verbose shows where)") from error
 
 
 def _explain(command: Command, error: BaseException, frames: traceback.StackSummary) -> str:

@@ -13,11 +13,15 @@ from megatron.training.global_vars import set_args
 from megatron_ext.arguments import rules
 from megatron_ext.arguments.checkpoint_args import apply_checkpoint_args
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.effects import idle_flags
 from megatron_ext.arguments.hardware import cuda_environment, fit_to_machine
+from megatron_ext.arguments.idioms import read_old_idioms
 from megatron_ext.arguments.machine import Machine
+from megatron_ext.arguments.resolved import resolved_settings
+from megatron_ext.arguments.settings import CALLER
 from megatron_ext.arguments.support import unsupported
 from megatron_ext.arguments.translation import translate
-from megatron_ext.arguments.upstream import upstream_config
+from megatron_ext.arguments.upstream import finalized, upstream_config
 from megatron_ext.compat.patches import patched
 from megatron_ext.errors import UsageError
 
@@ -30,11 +34,11 @@ def validate(
 ) -> PretrainConfigContainer | None:
     """Adapt and check the command in place. Returns its config, unless it has `problems`."""
     args, machine = command.args, machine or Machine.detect()
-    for dest, value in (defaults or {}).items():
-        if getattr(args, dest, None) is None:
-            command.choose(dest, value, source="args_defaults")
+    _apply_callers_defaults(command, defaults or {})
     if args.use_checkpoint_args:
         apply_checkpoint_args(command)
+    read_old_idioms(command)
+    command.resolved = resolved_settings(command)
     command.problems += rules.out_of_range(command)
     command.problems += rules.misplaced_rank(command)
     fit_to_machine(command, machine)
@@ -42,14 +46,30 @@ def validate(
     for rule in (rules.missing_sizes, *more_rules, rules.conflicts, rules.indivisible, unsupported):
         command.problems += rule(command)
 
+    command.notices += idle_flags(command)
+
     os.environ.update(cuda_environment(command, machine))
     try:
         with patched(cpu=args.device == "cpu", assumed=machine.assumed):
             config = upstream_config(command)
+            command.final = finalized(config, command)
+            command.problems += rules.impossible_schedule(command, command.final)
     except UsageError as error:
         command.problems += [new for new in error.problems if _is_news(new, command.problems)]
         return None
     return None if command.problems else config
+
+
+def _apply_callers_defaults(command: Command, defaults: Mapping[str, Any]) -> None:
+    args = command.args
+    command.restore_removed()
+    for dest, default in command.own_defaults.items():
+        is_declared = dest in command.actions
+        if is_declared and not command.given(dest) and command.parser.get_default(dest) != default:
+            command.choose(dest, getattr(args, dest), CALLER)
+    for dest, value in defaults.items():
+        if getattr(args, dest, None) is None:
+            command.choose(dest, value, CALLER)
 
 
 def _is_news(problem: str, known: list[str]) -> bool:

@@ -11,6 +11,7 @@ from megatron_ext.errors import reporting_mistakes
 
 COMMANDS = {
     "train": "train a GPT with Megatron-LM's flags",
+    "check": "find what is wrong with a command before it is queued",
     "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
     "train-tokenizer": "train a SentencePiece or byte-level BPE tokenizer on a corpus",
 }

@@ -13,8 +13,10 @@ from rich.console import Console
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.data_options import InputOptions, PreprocessOptions
+from megatron_ext.arguments.options import TokenizerOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
+from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.arguments.rules import not_positive
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.preprocess import Job, Progress, preprocess
@@ -39,7 +41,7 @@ _UNNEEDED = {
     "--chunk-size": "batches are sized by their length.",
     "--dataset-impl": "Megatron reads only the mmap format.",
 }
-_PADDING = ("--padded-vocab-size", "--no-pad-vocab-size", "--vocab-extra-ids")
+_PADDING = ("--padded-vocab-size", "--no-pad-vocab-size", "--vocab-extra-ids", "--extra-vocab-size")
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -64,7 +66,9 @@ def _read_job(argv: list[str]) -> Job:
         input=InputOptions,
         output=PreprocessOptions,
         tokenizer=TokenizerConfig,
+        more_tokenizer=TokenizerOptions,
     )
+    remove_original_params(parser, _PADDING)
     unneeded = _UNNEEDED | dict.fromkeys(_PADDING, "only training pads the vocabulary.")
     command = read_tool_command(parser, argv, refused=_REFUSED, unneeded=unneeded)
     args, problems = command.args, command.problems
@@ -74,7 +78,7 @@ def _read_job(argv: list[str]) -> Job:
         files = find_inputs(args.input)
     config = tokenizer_config_from_args(args)
     with collecting(problems):
-        tokenizer = build_tokenizer(config)
+        tokenizer = build_tokenizer(config, args.eod_token)
     if problems:
         raise UsageError(*problems)
     print_notices(command.notices)

@@ -1,10 +1,14 @@
 """Which patches a run gets. Each list's name is the condition under which it applies."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
+from megatron.training.config import container
 from packaging.version import Version
 
 from megatron_ext.compat import optimizer
@@ -21,7 +25,36 @@ def _ignoring_absent_classes(is_instance: Callable[[Any], bool]) -> Callable[[An
     return check
 
 
+def _refill_storage(discarded: torch.Tensor, recomputed: torch.Tensor) -> None:
+    storage = discarded.untyped_storage()
+    storage.resize_(recomputed.untyped_storage().nbytes())
+    storage.copy_(recomputed.untyped_storage())
+
+
+def _counting_ramped_steps(resolve: Callable[[Any], None]) -> Callable[[Any], None]:
+    def count_first(config: Any) -> None:
+        train = config.train
+        if train.step_batch_size_schedule and train.train_samples and not train.train_iters:
+            calculator, samples, steps = container._build_step_batch_size_calculator(config), 0, 0
+            while samples < train.train_samples:
+                calculator.update(samples, consistency_check=False)
+                samples, steps = samples + calculator.get_current_global_batch_size(), steps + 1
+            with mock.patch.object(container, "update_train_iters"):
+                resolve(config)
+            train.train_iters = steps
+        else:
+            resolve(config)
+
+    return count_first
+
+
 ALWAYS = [
+    Patch(
+        "ramp-in-samples",
+        "With --train-samples, a batch size schedule is read from a global that is set up later.",
+        "megatron.training.config.container:PretrainConfigContainer._resolve_scheduler_step_fields",
+        _counting_ramped_steps,
+    ),
     Patch(
         "prebuilt-dataset-helpers",
         "Start-up runs make in a folder without a Makefile, although the helper ships compiled.",
@@ -33,6 +66,18 @@ ALWAYS = [
         "Without Transformer Engine, the MTP layer hands mock objects to isinstance.",
         "megatron.core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
         _ignoring_absent_classes,
+    ),
+    Patch(
+        "mla-without-te",
+        "Without Transformer Engine, latent attention hands None to isinstance.",
+        "megatron.core.transformer.multi_latent_attention:QuantizedTensor",
+        lambda kind: kind if isinstance(kind, type) else type("NoQuantizedTensor", (), {}),
+    ),
+    Patch(
+        "recompute-without-compiling",
+        "Recomputing a norm builds a C++ extension in mid-step, under a lock that can go stale.",
+        "megatron.core.activation_policy.recompute.checkpointing:_get_share_storage",
+        returning(_refill_storage),
     ),
     Patch(
         "adam-step-counts",
@@ -108,6 +153,24 @@ WHEN_ASSUMING_A_CLUSTER = [
 ]
 
 
+@contextmanager
+def _assumed_fused_adam() -> Iterator[None]:
+    """OptimizerConfig imports Transformer Engine's Adam, only to read its signature."""
+
+    def fused_adam(
+        master_weight_dtype: Any, exp_avg_dtype: Any, exp_avg_sq_dtype: Any, use_decoupled_grad: Any
+    ) -> None: ...
+
+    name = "transformer_engine.pytorch.optimizers"
+    stand_in: Any = SimpleNamespace(FusedAdam=fused_adam)
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        if sys.modules[name] is stand_in:
+            del sys.modules[name]
+
+
 def given_tokenizer(tokenizer: Any) -> Patch:
     return Patch(
         "our-tokenizer",
@@ -130,4 +193,5 @@ def patched(*, cpu: bool, torch_kernels: bool = False, assumed: bool = False) ->
             stack.enter_context(applied(WITH_TORCH_KERNELS))
         if assumed:
             stack.enter_context(applied(WHEN_ASSUMING_A_CLUSTER))
+            stack.enter_context(_assumed_fused_adam())
         yield

@@ -29,18 +29,19 @@ class Kernels:
 class TorchBackend(LocalSpecProvider):
     """Our kernels, behind Megatron's `BackendSpecProvider` protocol.
 
-    Without our attention, this is a Transformer Engine run that keeps its attention and experts.
+    Without our attention, this is a Transformer Engine run that keeps whatever is not replaced.
     """
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
+        self.base = get_backend("local" if kernels.fused_attention else "transformer_engine")
 
     def column_parallel_linear(self) -> type:
-        return self._linear(super().column_parallel_linear(), OverlappedColumnLinear)
+        return self._linear(self.base.column_parallel_linear(), OverlappedColumnLinear)
 
     def row_parallel_linear(self) -> type:
-        return self._linear(super().row_parallel_linear(), OverlappedRowLinear)
+        return self._linear(self.base.row_parallel_linear(), OverlappedRowLinear)
 
     def _linear(self, plain: type, overlapped: type) -> type:
         if self.kernels.linears == "flux":
@@ -48,9 +49,7 @@ class TorchBackend(LocalSpecProvider):
         return overlapped if self.kernels.linears == "overlap" else plain
 
     def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        if self.kernels.fused_attention:
-            return super().grouped_mlp_modules(moe_use_grouped_gemm)
-        return get_backend("transformer_engine").grouped_mlp_modules(moe_use_grouped_gemm)
+        return self.base.grouped_mlp_modules(moe_use_grouped_gemm)
 
     def layer_norm(
         self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False
@@ -62,4 +61,4 @@ class TorchBackend(LocalSpecProvider):
     def core_attention(self) -> type:
         if self.kernels.fused_attention:
             return TiledAttention if self.kernels.tiled_attention else FusedAttention
-        return get_backend("transformer_engine").core_attention()
+        return self.base.core_attention()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron.training import training as loop
 from megatron.training.global_vars import get_tensorboard_writer
 from megatron.training.training import destroy_global_state
 
@@ -34,6 +35,8 @@ def fresh_megatron() -> Iterator[None]:
     """Megatron keeps a run in global variables, and refuses to start while they are set."""
     callers_group = dist.is_initialized()
     destroy_global_state()
+    # Left over from an earlier run, this makes a rank enter a collective that the others skip.
+    loop._STARTUP_TIMESTAMPS["program_start"] = None
     try:
         yield
     except BaseException as error:

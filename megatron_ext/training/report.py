@@ -13,6 +13,7 @@ from megatron.training.config import PretrainConfigContainer
 
 import megatron_ext
 from megatron_ext.arguments.command import Command
+from megatron_ext.data.blends import prefixes_of
 
 _WIDTH = 110
 _LABEL_WIDTH = 12
@@ -67,6 +68,10 @@ class Pace(Callback):
     def __init__(self, config: PretrainConfigContainer) -> None:
         self.config = config
         self.last_line: tuple[int, float] | None = None
+        self.has_started = False
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self.has_started = True
 
     def on_log(self, context: CallbackContext) -> None:
         seconds = context.elapsed_time_per_iteration
@@ -121,7 +126,6 @@ def _layout(config: PretrainConfigContainer) -> str:
 
 def _data(config: PretrainConfigContainer) -> str:
     dataset = config.data.dataset
-    blends = [dataset.blend] if dataset.blend else filter(None, dataset.blend_per_split or [])
-    prefixes = [prefix for names, _ in blends for prefix in names]
+    prefixes = prefixes_of(dataset)
     split = f", split {dataset.split}" if dataset.blend else ""
     return f"{config.tokenizer.tokenizer_type}{split}: {' '.join(prefixes) or 'mock data'}"

@@ -19,6 +19,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import LaunchOptions, ProfilerOptions
 from megatron_ext.arguments.rules import missing_for_training
+from megatron_ext.arguments.upstream import blaming_set_up
 from megatron_ext.arguments.validation import register, validate
 from megatron_ext.compat.patches import given_tokenizer, patched
 from megatron_ext.compat.quiet import quiet_megatron
@@ -27,9 +28,12 @@ from megatron_ext.training import process, steps
 from megatron_ext.training.batches import BatchReader
 from megatron_ext.training.config import choose_compilation, embedding_ranks, with_our_model
 from megatron_ext.training.files import open_files
+from megatron_ext.training.outputs import save_resolved_config
 from megatron_ext.training.profiling import take_over_profiling
 from megatron_ext.training.rendezvous import Meeting, meet
 from megatron_ext.training.report import Pace, Summary
+from megatron_ext.training.sharing import shared_folders, unshared_folders
+from megatron_ext.training.validation_guard import ValidationGuard
 
 
 def prepare(
@@ -62,7 +66,7 @@ def train(
         if not args.verbose:
             stack.enter_context(_quiet(command))
         config = prepare(command, Machine.detect(), defaults, dataset_provider is not None)
-        tokenizer = open_files(command, config, dataset_provider is not None)
+        files = open_files(command, config, own_datasets=dataset_provider is not None)
         if config is None:
             raise UsageError(*command.problems)
 
@@ -72,8 +76,12 @@ def train(
         )
         # Megatron reads these until its process group exists.
         os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
-        _stop_together(meeting, command.problems)
+        _stop_together(meeting, "files", command.problems)
+        _stop_together(
+            meeting, "shared", unshared_folders(meeting, shared_folders(command, config))
+        )
         if args.rank == 0:
+            save_resolved_config(command)
             print_notices(command.notices)
         if dataset_provider is not None:
             rows["data"] = "from the caller's dataset provider"
@@ -81,9 +89,11 @@ def train(
         ours = args.transformer_impl == "torch"
         reader = BatchReader(config, torch.device(args.device), takes_document_ids=ours)
         profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
-        callbacks = [Summary(command, config, **rows), Pace(config), *profilers, *callbacks]
+        guard, pace = ValidationGuard(reader.device), Pace(config)
+        callbacks = [Summary(command, config, **rows), guard, pace, *profilers, *callbacks]
+        stack.enter_context(blaming_set_up(command, lambda: pace.has_started))
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
-        stack.enter_context(given_tokenizer(tokenizer).applied())
+        stack.enter_context(given_tokenizer(files.tokenizer).applied())
         stack.enter_context(process.fresh_megatron())
         # Checkpoints store the arguments, and plain Megatron must be able to use them.
         args.normalization = config.model.transformer.normalization
@@ -91,10 +101,12 @@ def train(
         set_run_config(config)
         pretrain(
             config,
-            steps.for_any_stage(dataset_provider or steps.gpt_datasets(reader)),
+            guard.watching(steps.for_any_stage(dataset_provider or steps.gpt_datasets(reader))),
             ModelType.encoder_or_decoder,
             forward_step or steps.gpt_forward_step(reader),
             get_embedding_ranks=functools.partial(embedding_ranks, config),
+            # Upstream would save and exit at each rise, to be queued again on more GPUs.
+            suppress_microbatch_rampup_handling=command.given("rampup_batch_size"),
             store=meeting.store,
             callbacks=callbacks,
         )
@@ -109,10 +121,10 @@ def _quiet(command: Command) -> AbstractContextManager[None]:
     )
 
 
-def _stop_together(meeting: Meeting, problems: list[str]) -> None:
+def _stop_together(meeting: Meeting, topic: str, problems: list[str]) -> None:
     """Files can differ between nodes, and a problem on any rank must stop them all."""
     ranks_by_problem: dict[str, list[int]] = {}
-    for rank, found in enumerate(meeting.gather("problems", problems)):
+    for rank, found in enumerate(meeting.gather(topic, problems)):
         for problem in found:
             ranks_by_problem.setdefault(problem, []).append(rank)
     if ranks_by_problem:

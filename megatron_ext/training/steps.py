@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron.core import parallel_state
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.training import get_timers
-from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
+from megatron_ext.data.datasets import guarded
 from megatron_ext.training.batches import Batch, BatchReader
 
 
@@ -30,11 +31,11 @@ def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
 
 
 def gpt_datasets(reader: BatchReader) -> Callable[..., Any]:
-    def built_here(vp_stage: int | None, is_packed_sequence: bool) -> bool:
-        return parallel_state.get_tensor_model_parallel_rank() == 0 and reader.reads_data(vp_stage)
-
     def provide(sample_counts: Any, vp_stage: int | None = None) -> Any:
-        return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=built_here)
+        kind, dataset, _ = reader.config.data.builder_inputs()
+        here = parallel_state.get_tensor_model_parallel_rank() == 0 and reader.reads_data(vp_stage)
+        builder = BlendedMegatronDatasetBuilder(guarded(kind), sample_counts, lambda: here, dataset)
+        return builder.build()
 
     provide.is_distributed = True  # type: ignore[attr-defined]
     return provide

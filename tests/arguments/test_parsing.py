@@ -73,12 +73,14 @@ def test_a_provider_adds_flags_positionals_and_its_own_version_of_our_flags(argv
     def provider(parser):
         parser.add_argument("task")
         parser.add_argument("-q", action="count")
+        parser.add_argument("-n")
         parser.add_argument("--tag", action="append")
         parser.add_argument("--rank", type=int, default=7)
         return parser
 
-    argv("--lr 1 classify -q -q --tag a --tag=b")
+    argv("--lr 1 classify -q -n5 -q --tag a --tag=b")
     args = parse_args(provider)
+    assert args.n == "5"
     assert (args.task, args.q, args.tag, args.rank, args.lr) == ("classify", 2, ["a", "b"], 7, 1)
 
 

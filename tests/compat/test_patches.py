@@ -5,14 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, clip_grads
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer import TransformerConfig, multi_token_prediction
+from megatron.core.transformer import (
+    TransformerConfig,
+    multi_latent_attention,
+    multi_token_prediction,
+)
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import is_te_min_version
 from megatron.training import kernel_warmup, training
+from megatron.training.config import container
 
 from megatron_ext.compat import cpu, patches
 from megatron_ext.compat.optimizer import _adopt_saved_state
@@ -33,11 +39,16 @@ def mentions(code, text):
 
 SMALL = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 1}
 PROBES = {
+    "ramp-in-samples": lambda: mentions(container.update_train_iters, "update_num_microbatches("),
     "prebuilt-dataset-helpers": lambda: (
         mentions(dataset_utils.compile_helpers, '"make"')
         and not Path(dataset_utils.__file__).with_name("Makefile").exists()
     ),
     "mtp-without-te": lambda: fails(multi_token_prediction.is_inference_column_parallel_linear, 0),
+    "mla-without-te": lambda: fails(isinstance, 0, multi_latent_attention.QuantizedTensor),
+    "recompute-without-compiling": lambda: mentions(
+        checkpointing._get_share_storage, "load_inline"
+    ),
     "adam-step-counts": lambda: mentions(
         DistributedOptimizer.load_state_dict, 's["step"] = step\n'
     ),

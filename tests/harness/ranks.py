@@ -7,7 +7,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-TIMEOUT_SECONDS = 240
+TIMEOUT_SECONDS = 150
 
 
 def _serve(connection):

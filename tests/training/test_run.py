@@ -11,6 +11,7 @@ from megatron.training.callbacks import Callback
 from megatron.training.losses import language_model_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from megatron_ext import remove_original_params
 from tests.harness.runs import LLAMA, TINY, train
 
 
@@ -99,6 +100,12 @@ def test_device_cpu_runs_a_gpu_command_and_lists_what_it_swapped(corpus, capsys)
             "--mock-data --hidden-size 64 --num-attention-heads 5",
             "--hidden-size 64 is not a multiple of --num-attention-heads 5",
         ),
+        ("--data-args-path nope.txt", "nope.txt"),
+        ("--mock-data --lr-warmup-iters 9", "(--lr-warmup-iters 9) must be shorter"),
+        ("--mock-data --lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
+        ("--mock-data --init-model-with-meta-device", "leaves the weights unset"),
+        ("--mock-data --kv-channels 7 --position-embedding-type rope", "must be even"),
+        ("--mock-data --optimizer muon", "emerging-optimizers"),
         ("--mock-data --device cuda", "torch finds no GPU"),
         ("--mock-data --distributed-backend nccl", "--distributed-backend nccl needs a GPU"),
         ("--mock-data --transformer-impl transformer_engine", "pass --device cpu"),
@@ -115,3 +122,25 @@ def test_a_multi_node_job_without_a_gpu_is_refused(refusal, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert "spans several nodes" in refusal(f"train {TINY} --mock-data")
+
+
+def test_without_validation_data_the_run_ends_well(corpus, capsys):
+    record = train(f"--data-path {corpus} --split 90,0,10 --eval-interval 2")
+    assert len(record.losses) == 5 and record.validation_losses == []
+    output = capsys.readouterr()
+    assert "no validation data" in output.err and "on test set" in output.out
+
+
+def test_a_diverged_run_says_so(corpus):
+    with pytest.raises(RuntimeError, match=r"NaN|Inf"):
+        train(f"--data-path {corpus} --lr 1e30 --clip-grad 0")
+
+
+def test_a_providers_defaults_and_removals_hold(corpus, capsys):
+    def provider(parser):
+        remove_original_params(parser, ["spec", "--optimizer"])
+        parser.set_defaults(transformer_impl="local")
+        return parser
+
+    train(f"--data-path {corpus} --train-iters 1", extra_args_provider=provider)
+    assert "local, uncompiled" in capsys.readouterr().out

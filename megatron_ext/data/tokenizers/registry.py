@@ -1,64 +1,79 @@
 """From tokenizer flags to a tokenizer, or to what is wrong with them."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from megatron.training.config import TokenizerConfig
 
+from megatron_ext.arguments.tokenizer_flags import (
+    flag_of,
+    missing_tokenizer_flags,
+    tokenizer_inputs,
+)
+from megatron_ext.data.tokenizers import makers
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.upstream import upstream_tokenizer
 from megatron_ext.errors import UsageError
 
-_BUILDERS: dict[str, Callable[[TokenizerConfig], Tokenizer]] = {}
-
-_FILES = ("tokenizer_model", "vocab_file", "merge_file")
-# What a type needs if that is not `tokenizer_model`.
-_NEEDS = {
-    "GPT2BPETokenizer": ("vocab_file", "merge_file"),
-    "BertWordPieceLowerCase": ("vocab_file",),
-    "BertWordPieceCase": ("vocab_file",),
-    "NullTokenizer": ("vocab_size",),
-    "NullMultimodalTokenizer": ("vocab_size",),
+_MAKERS = {
+    "Llama3Tokenizer": makers.llama3,
+    "QwenTokenizer": makers.qwen,
+    "DeepSeekV2Tokenizer": makers.deepseek,
 }
 _TAKE_HUB_NAMES = ("HuggingFaceTokenizer", "SFTTokenizer", "MultimodalTokenizer")
 
 
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def _needs(config: TokenizerConfig) -> tuple[str, ...]:
-    return _NEEDS.get(config.tokenizer_type, ("tokenizer_model",))
-
-
 def tokenizer_files(config: TokenizerConfig) -> dict[str, str]:
-    return {field: getattr(config, field) for field in _FILES if getattr(config, field)}
+    return {dest: path for dest, path in tokenizer_inputs(config).items() if dest != "vocab_size"}
 
 
-def missing_flags(config: TokenizerConfig) -> Iterator[str]:
-    if missing := [_flag(field) for field in _needs(config) if not getattr(config, field)]:
-        yield f"--tokenizer-type {config.tokenizer_type} needs {' and '.join(missing)}."
-
-
-def _missing_files(config: TokenizerConfig) -> Iterator[str]:
-    for field in _needs(config):
-        path = getattr(config, field)
-        if field in _FILES and path and not os.path.exists(path):
-            could_be_on_hub = not path.startswith(("/", ".", "~")) and path.count("/") <= 1
-            if not (config.tokenizer_type in _TAKE_HUB_NAMES and could_be_on_hub):
-                yield f"{_flag(field)} {path}: no such file."
-
-
-def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+def build_tokenizer(config: TokenizerConfig, eod_token: str | None = None) -> Tokenizer:
     if config.tokenizer_type is None:
         raise UsageError("missing --tokenizer-type.")
-    if problems := [*missing_flags(config), *_missing_files(config)]:
+    if problems := [*missing_tokenizer_flags(config), *_unusable(config)]:
         raise UsageError(*problems)
     try:
-        return _BUILDERS.get(config.tokenizer_type, upstream_tokenizer)(config)
-    except UsageError:
-        raise
+        tokenizer = _MAKERS.get(config.tokenizer_type, upstream_tokenizer)(config)
     except Exception as error:  # Each library has its own ways of rejecting a file.
-        given = " ".join(f"{_flag(field)} {getattr(config, field)}" for field in _needs(config))
+        given = " ".join(f"{flag_of(d)} {value}" for d, value in tokenizer_inputs(config).items())
         reason = " ".join(str(error).split())[:300] or "it is not in the expected format"
         raise UsageError(f"cannot load a {config.tokenizer_type} from {given}: {reason}") from error
+    if eod_token is not None:
+        tokenizer.eod = _token_id(tokenizer, eod_token)
+    return tokenizer
+
+
+def _unusable(config: TokenizerConfig) -> Iterator[str]:
+    for dest, path in tokenizer_files(config).items():
+        folder, _, name = path.rpartition("/")
+        could_be_on_hub = "/" not in folder and name and not path.startswith(("/", ".", "~"))
+        if not os.path.exists(path) and not (
+            config.tokenizer_type in _TAKE_HUB_NAMES and could_be_on_hub
+        ):
+            yield f"{flag_of(dest)} {path}: no such file."
+    if config.tokenizer_type in _MAKERS and config.special_tokens:
+        yield (
+            f"--tokenizer-special-tokens: a {config.tokenizer_type} has its maker's. "
+            "To add more, use HuggingFaceTokenizer."
+        )
+
+
+def _token_id(tokenizer: Tokenizer, token: str) -> int:
+    if token.isdecimal():
+        ids = [int(token)]
+    elif token in getattr(tokenizer.inner, "special_ids", ()):
+        ids = [tokenizer.inner.special_ids[token]]
+    elif tokenizer.reads_text:
+        # Without whatever the tokenizer puts around every text.
+        frame = tokenizer.tokenize("")
+        ids = tokenizer.tokenize(token)
+        for id_ in frame:
+            ids.remove(id_)
+    else:
+        ids = []
+    if len(ids) != 1 or ids[0] >= tokenizer.vocab_size:
+        raise UsageError(
+            f"--eod-token {token} is not one token of this vocabulary. Give the text of one, or "
+            f"an id below {tokenizer.vocab_size}."
+        )
+    return ids[0]

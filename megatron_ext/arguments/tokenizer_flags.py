@@ -1,0 +1,34 @@
+"""Which flags each tokenizer type needs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_MODEL = ("tokenizer_model",)
+# The alternatives of each type that takes anything but --tokenizer-model.
+_ALTERNATIVES = {
+    "GPT2BPETokenizer": [("vocab_file", "merge_file")],
+    "BertWordPieceLowerCase": [("vocab_file",)],
+    "BertWordPieceCase": [("vocab_file",)],
+    "NullTokenizer": [("vocab_size",)],
+    "NullMultimodalTokenizer": [("vocab_size",)],
+    "QwenTokenizer": [("vocab_file", "merge_file"), _MODEL, ("vocab_file",)],
+}
+
+
+def flag_of(dest: str) -> str:
+    return "--" + dest.replace("_", "-")
+
+
+def tokenizer_inputs(values: Any) -> dict[str, Any]:
+    """What the tokenizer is built from, by dest. `values` are arguments or a `TokenizerConfig`."""
+    for dests in _ALTERNATIVES.get(values.tokenizer_type, [_MODEL]):
+        if all(getattr(values, dest) for dest in dests):
+            return {dest: getattr(values, dest) for dest in dests}
+    return {}
+
+
+def missing_tokenizer_flags(values: Any) -> Iterator[str]:
+    if values.tokenizer_type and not tokenizer_inputs(values):
+        alternatives = _ALTERNATIVES.get(values.tokenizer_type, [_MODEL])[:2]
+        needs = ", or ".join(" and ".join(map(flag_of, dests)) for dests in alternatives)
+        yield f"--tokenizer-type {values.tokenizer_type} needs {needs}."

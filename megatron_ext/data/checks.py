@@ -1,0 +1,85 @@
+"""Corpora held against the tokenizer, the vocabulary and the splits, before a model is built."""
+
+from collections.abc import Iterator, Mapping
+
+from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+
+from megatron_ext.data.blends import SPLITS, Share
+from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.tokenizers.base import Tokenizer
+
+# Read to look for stray ids, over all corpora together. More data than this is sampled.
+SCAN_BYTES = 2**28
+
+
+def other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[str]:
+    made = corpus.metadata
+    if made is None or made.tokenizer_fingerprint is None or not tokenizer.reads_text:
+        return
+    if tokenizer.fingerprint(made.largest_id) != made.tokenizer_fingerprint:
+        files = " and ".join(made.tokenizer_files.values())
+        yield (
+            f"{corpus.prefix} was made with another tokenizer: {made.tokenizer_type} from {files}. "
+            "Use that one, or preprocess again. --allow-tokenizer-mismatch trains regardless."
+        )
+
+
+def stray_ids(corpus: Corpus, vocabulary: int, corpora: int) -> Iterator[str]:
+    smallest, largest = corpus.id_range(SCAN_BYTES // corpora)
+    if smallest < 0:
+        yield f"{corpus.bin} holds the id {smallest}. It is damaged: copy or preprocess it again."
+    elif largest >= vocabulary:
+        yield (
+            f"{corpus.prefix} holds ids up to {largest}, and the vocabulary has {vocabulary}. Use "
+            "the tokenizer that made it, or a larger --vocab-size or --extra-vocab-size."
+        )
+
+
+def missing_document_ends(
+    corpus: Corpus, tokenizer: Tokenizer, dataset: GPTDatasetConfig
+) -> Iterator[str]:
+    """Notices for the flags that find documents by their last token."""
+    made = corpus.metadata
+    if made and (
+        dataset.reset_attention_mask or dataset.reset_position_ids or dataset.eod_mask_loss
+    ):
+        if not made.ends_documents_with_eod:
+            yield f"{corpus.prefix} was made without --append-eod, so its documents' ends do not show."
+        elif made.eod != tokenizer.eod:
+            yield (
+                f"{corpus.prefix} ends documents with id {made.eod}, and this run looks for "
+                f"{tokenizer.eod}. Pass --eod-token {made.eod}."
+            )
+
+
+def unfillable_splits(
+    dataset: GPTDatasetConfig, corpora: Mapping[str, Corpus], shares: list[Share]
+) -> Iterator[str]:
+    for share in shares:
+        if share.available > 0:
+            continue
+        sequences = len(corpora[share.prefix].lengths)
+        if not dataset.blend or corpora[share.prefix].tokens == 0:
+            yield f"{share.prefix} holds no tokens."
+            continue
+        percent = min(33, -(-150 // sequences))
+        ratio = f"{100 - percent},{percent},0" if sequences > 1 else "100,0,0"
+        yield (
+            f"--split {dataset.split} leaves the {share.split} split of {share.prefix} empty: it "
+            f"has {sequences:,} document{'s' * (sequences > 1)}. Try --split {ratio}."
+        )
+
+    blends = [dataset.blend] * 3 if dataset.blend else dataset.blend_per_split or [None] * 3
+    for split, blend in zip(SPLITS, blends, strict=True):
+        own = [share for share in shares if share.split == split]
+        is_unweighted = blend and len(blend[0]) > 1 and blend[1] is None
+        if not is_unweighted or dataset.multiple_validation_sets or not own:
+            continue
+        length = dataset.sequence_length
+        have = sum(max(0, share.available - 1) // length for share in own)
+        need = round(sum(share.tokens for share in own) / length)
+        if have < need and not (split == "validation" and dataset.full_validation):
+            yield (
+                f"the {split} split needs {need:,} samples, and a blend without weights stops "
+                f"after one pass, at {have:,}. Put a weight before each prefix."
+            )

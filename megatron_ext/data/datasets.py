@@ -1,0 +1,48 @@
+"""Upstream's GPT datasets, less two ways in which they go silently wrong."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from megatron.core.datasets.gpt_dataset import GPTDataset, MockGPTDataset
+from megatron.core.datasets.megatron_dataset import _PAD_TOKEN_ID
+
+from megatron_ext.data.corpus import index_fingerprint
+
+
+class _Guarded(GPTDataset):
+    num_samples: int | None
+    unique_description: str
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        asked_for_it = (
+            self.config.allow_ambiguous_pad_tokens or not self.config.tokenizer.reads_text
+        )
+        if not asked_for_it:
+            # No token is this, so only real padding is masked, and never text with the pad's id.
+            self._pad_token_id = _PAD_TOKEN_ID
+
+    def _build_document_sample_shuffle_indices(self) -> Any:
+        """Upstream keys its cache on the path alone, and serves it after the corpus has changed."""
+        config, index = self.config, Path(f"{self.dataset_path}.idx")
+        is_prebuilt = config.fast_cache_load or config.defer_npy_index_mmap
+        if index.exists() and not is_prebuilt:
+            self.unique_identifiers["index_fingerprint"] = index_fingerprint(index)
+            self.unique_description = json.dumps(
+                self.unique_identifiers, indent=4, default=lambda part: part.unique_identifiers
+            )
+            digest = hashlib.md5(self.unique_description.encode(), usedforsecurity=False)
+            self.unique_description_hash = digest.hexdigest()
+        return super()._build_document_sample_shuffle_indices()
+
+
+@functools.cache
+def guarded(dataset_type: type) -> type:
+    if not issubclass(dataset_type, GPTDataset) or issubclass(dataset_type, MockGPTDataset):
+        return dataset_type
+    # Under the same name, which is part of the names of the cache's files.
+    bases = (_Guarded,) if dataset_type is GPTDataset else (_Guarded, dataset_type)
+    return type(dataset_type.__name__, bases, {})

@@ -1,0 +1,224 @@
+"""The tokenizers of Llama 3, Qwen and DeepSeek, read from their makers' files without their code."""
+
+import base64
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tiktoken
+import tokenizers
+from megatron.training.config import TokenizerConfig
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from megatron_ext.data.tokenizers.base import Tokenizer
+
+_LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN_PATTERN = _LLAMA3_PATTERN.replace("{1,3}", "")
+_LLAMA3_NAMED = (
+    "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 "
+    "finetune_right_pad_id step_id start_header_id end_header_id eom_id eot_id python_tag image"
+)
+_LLAMA3_SPECIALS = [
+    *(f"<|{name}|>" for name in _LLAMA3_NAMED.split()),
+    *(f"<|reserved_special_token_{number}|>" for number in range(2, 246)),
+]
+_QWEN_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_QWEN_EXTRAS = [f"<|extra_{number}|>" for number in range(205)]
+_DEEPSEEK_EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"
+
+# Meta cuts text at these lengths, since tiktoken's regular expressions overflow beyond them.
+_LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
+_LONG_RUNS = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
+
+
+class _Encoding:
+    """The part of Megatron's tokenizer interface that GPT training uses."""
+
+    vocab_size: int
+    eod: int | None
+    unique_identifiers: dict[str, Any]
+
+    @property
+    def eos(self) -> int | None:
+        return self.eod
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        return [self.tokenize(text) for text in texts]
+
+    def tokenize(self, text: str) -> list[int]:
+        raise NotImplementedError
+
+
+class _Tiktoken(_Encoding):
+    def __init__(self, path: Path, pattern: str, specials: list[str], eod: str, qwen: bool) -> None:
+        lines = (line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip())
+        try:
+            ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        except ValueError as error:
+            raise ValueError("expected a tiktoken file, with lines of base64 and a rank") from error
+        every_byte = all(bytes([byte]) in ranks for byte in range(256))
+        if not every_byte or sorted(ranks.values()) != list(range(len(ranks))):
+            raise ValueError("the tiktoken file lacks some of its tokens")
+        special_ids = {token: len(ranks) + index for index, token in enumerate(specials)}
+        self._encoding = tiktoken.Encoding(
+            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=special_ids
+        )
+        self._qwen, self._first_special = qwen, len(ranks)
+        self.vocab_size, self.eod = self._encoding.n_vocab, special_ids[eod]
+        self.special_ids = special_ids
+
+    def tokenize(self, text: str) -> list[int]:
+        if not self._qwen:  # Meta encodes the text of a special token as plain text.
+            return [id_ for piece in _pieces(text) for id_ in self._encoding.encode_ordinary(piece)]
+        text = unicodedata.normalize("NFC", text)
+        try:
+            return self._encoding.encode(text, allowed_special="all")
+        except ValueError:  # Qwen's own code fails on such a text, so there is nothing to match.
+            pieces = (
+                self._encoding.encode(piece, allowed_special="all") for piece in _pieces(text)
+            )
+            return [id_ for piece in pieces for id_ in piece]
+
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool | None = None) -> str:
+        kept = [id_ for id_ in ids if id_ < self._first_special] if skip_special_tokens else ids
+        return self._encoding.decode(kept)
+
+
+def _pieces(text: str) -> list[str]:
+    if len(text) <= _LONGEST_RUN:
+        return [text]
+    pieces = []
+    for offset in range(0, len(text), _LONGEST_TEXT):
+        part, start = text[offset : offset + _LONGEST_TEXT], 0
+        for run in _LONG_RUNS.finditer(part):
+            for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
+                pieces.append(part[start:cut])
+                start = cut
+        pieces.append(part[start:])
+    return pieces
+
+
+class _HuggingFace(_Encoding):
+    def __init__(self, backend: tokenizers.Tokenizer, eod: str, add_specials: bool) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self._backend, self._add_specials = backend, add_specials
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.eod = backend.token_to_id(eod)
+        self.special_ids = {t.content: id_ for id_, t in backend.get_added_tokens_decoder().items()}
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=self._add_specials)
+        return [each.ids for each in encoded]
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool | None = None) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=bool(skip_special_tokens))
+
+
+def _find(given: str, *names: str) -> Path:
+    """`given`, or the first of `names` in it if it is a folder."""
+    if not Path(given).is_dir():
+        return Path(given)
+    if found := next((path for name in names if (path := Path(given, name)).is_file()), None):
+        return found
+    raise ValueError(f"the folder has none of {', '.join(names)}")
+
+
+def _is_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+
+
+def _from_json(path: Path) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+
+
+def _settings_beside(path: Path) -> dict[str, Any]:
+    settings = path.with_name("tokenizer_config.json")
+    return json.loads(settings.read_text("utf-8-sig")) if settings.exists() else {}
+
+
+def _token_in(settings: dict[str, Any], name: str) -> str | None:
+    token = settings.get(name)
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _named_eod(backend: tokenizers.Tokenizer, path: Path, makers: str) -> str:
+    """The maker's end of text. A chat model's config names the end of a turn instead."""
+    has_it = backend.token_to_id(makers) is not None
+    return makers if has_it else _token_in(_settings_beside(path), "eos_token") or "<|endoftext|>"
+
+
+def _wrapped(config: TokenizerConfig, path: Path, encoding: _Encoding) -> Tokenizer:
+    encoding.unique_identifiers = {"class": config.tokenizer_type, "tokenizer_path": str(path)}
+    return Tokenizer(config.tokenizer_type, encoding, encoding.encode_batch)
+
+
+def llama3(config: TokenizerConfig) -> Tokenizer:
+    names = ("tokenizer.model", "original/tokenizer.model", "tokenizer.json")
+    path, eod = _find(config.tokenizer_model, *names), "<|end_of_text|>"
+    if not _is_json(path):
+        return _wrapped(
+            config, path, _Tiktoken(path, _LLAMA3_PATTERN, _LLAMA3_SPECIALS, eod, False)
+        )
+    backend = _from_json(path)
+    backend.encode_special_tokens = True  # As plain text, the same as from Meta's file.
+    return _wrapped(config, path, _HuggingFace(backend, _named_eod(backend, path, eod), False))
+
+
+def qwen(config: TokenizerConfig) -> Tokenizer:
+    eod = _QWEN_SPECIALS[0]
+    if config.vocab_file and config.merge_file:
+        path, merges = Path(config.vocab_file), Path(config.merge_file)
+    else:
+        names = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
+        path = _find(config.tokenizer_model or config.vocab_file, *names)
+        merges = path.with_name("merges.txt") if path.name == "vocab.json" else None
+    if merges:
+        return _wrapped(config, path, _HuggingFace(_qwen_from_vocabulary(path, merges), eod, False))
+    if _is_json(path):
+        backend = _from_json(path)
+        return _wrapped(config, path, _HuggingFace(backend, _named_eod(backend, path, eod), False))
+    specials = _QWEN_SPECIALS + _QWEN_EXTRAS
+    return _wrapped(config, path, _Tiktoken(path, _QWEN_PATTERN, specials, eod, True))
+
+
+def _qwen_from_vocabulary(vocabulary: Path, merges: Path) -> tokenizers.Tokenizer:
+    lines = merges.read_text("utf-8-sig").split("\n")
+    pairs = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    backend = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary.read_text("utf-8-sig")), pairs))
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(_QWEN_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(_QWEN_SPECIALS)
+    return backend
+
+
+def deepseek(config: TokenizerConfig) -> Tokenizer:
+    path = _find(config.tokenizer_model, "tokenizer.json")
+    backend, settings = _from_json(path), _settings_beside(path)
+    if "add_bos_token" in settings:  # It overrides tokenizer.json, as it does for DeepSeek's class.
+        bos = _token_in(settings, "bos_token") if settings["add_bos_token"] else None
+        backend.post_processor = processors.TemplateProcessing(
+            single=["BOS", "$A"] if bos else ["$A"],
+            special_tokens=[{"id": "BOS", "ids": [backend.token_to_id(bos)], "tokens": [bos]}]
+            if bos
+            else [],
+        )
+    eod = _token_in(settings, "eos_token") or _named_eod(backend, path, _DEEPSEEK_EOS)
+    add_specials = not config.tokenizer_hf_no_include_special_tokens
+    return _wrapped(config, path, _HuggingFace(backend, eod, add_specials))

@@ -1,0 +1,220 @@
+"""The checkpoint that a run will load, held against its flags before anything is built."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from megatron.core.dist_checkpointing import load_tensors_metadata
+from megatron.training import checkpointing
+from megatron.training.config import PretrainConfigContainer
+
+from megatron_ext.arguments.checkpoint_args import read_stored_args
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import mtp_has_own_tables
+from megatron_ext.errors import UsageError
+
+# What decides which weights a model has.
+_SHAPE = """
+    num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels swiglu quick_geglu
+    add_bias_linear add_qkv_bias untie_embeddings_and_output_weights qk_layernorm
+    attention_output_gate multi_latent_attention num_experts
+"""
+_SHAPE_OF_EXPERTS = """
+    moe_ffn_hidden_size moe_layer_freq moe_shared_expert_intermediate_size moe_shared_expert_gate
+    moe_router_enable_expert_bias
+"""
+_SHAPE_OF_LATENTS = "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim"
+# What changes the function that the same weights compute.
+_MEANING = """
+    position_embedding_type rotary_base rotary_percent rotary_interleaved use_rope_scaling
+    layernorm_epsilon layernorm_zero_centered_gamma squared_relu window_size softmax_type
+"""
+# What the scheduler refuses to change, where the run config has it, and the flags behind it.
+_SCHEDULE = {
+    ("optimizer", "lr"): "--lr",
+    ("optimizer", "min_lr"): "--min-lr",
+    ("scheduler", "lr_decay_style"): "--lr-decay-style",
+    ("scheduler", "lr_warmup_steps"): "the warm-up, in samples,",
+    ("scheduler", "lr_decay_steps"): "the length of the decay, in samples,",
+    ("scheduler", "wd_incr_steps"): "the run's length (--train-iters x batch size), in samples,",
+    ("scheduler", "start_weight_decay"): "the initial weight decay",
+    ("scheduler", "end_weight_decay"): "the final weight decay",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    weights_only: bool
+    """The run starts at step 0, without the checkpoint's optimizer or schedule."""
+    args: Namespace | None
+    run_config: dict[str, Any]
+    shapes: dict[str, tuple[int, ...]]
+    """Of each stored tensor. Known for the `torch_dist` format only."""
+
+    @property
+    def vocabulary_rows(self) -> int | None:
+        shape = self.shapes.get("embedding.word_embeddings.weight")
+        return shape[0] if shape else None
+
+
+def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkpoint | None:
+    args = command.args
+    dest = "load" if checkpointing.checkpoint_exists(args.load) else "pretrained_checkpoint"
+    if not checkpointing.checkpoint_exists(root := getattr(args, dest)):
+        _require_no_checkpoint(command, dest if root else "load")
+        return None
+    try:
+        folder = Path(checkpointing.get_load_checkpoint_path(root, config.checkpoint))
+        if "://" not in root and not folder.is_dir():
+            present = ", ".join(sorted(path.name for path in Path(root).glob("iter_*"))[-5:])
+            raise UsageError(f"{folder} does not exist. {root} has: {present or 'no checkpoint'}.")
+        run_config, has_index = folder / "run_config.yaml", (folder / "metadata.json").exists()
+        tensors = load_tensors_metadata(str(folder)) if has_index else {}
+        return Checkpoint(
+            folder,
+            weights_only=args.finetune or dest != "load" or folder.name == "release",
+            args=read_stored_args(args, dest)[1],
+            run_config=yaml.safe_load(run_config.read_text()) if run_config.exists() else {},
+            shapes={key: tuple(tensor.global_shape) for key, tensor in tensors.items()},
+        )
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:  # Each of its formats fails in ways of its own.
+        raise UsageError(f"{command.spell(dest)}: cannot read the checkpoint: {error}") from error
+
+
+def _require_no_checkpoint(command: Command, dest: str) -> None:
+    """Only a run that may be on its first start is allowed to find nothing."""
+    args, root = command.args, getattr(command.args, dest)
+    is_one_step = root and Path(root).name.startswith("iter_") and os.path.isdir(root)
+    hint = f" Give its parent folder, {Path(root).parent}, and --ckpt-step." if is_one_step else ""
+    insist = ["finetune", "pretrained_checkpoint", "ckpt_step", "exit_on_missing_checkpoint"]
+    if root and (hint or any(getattr(args, each) for each in insist)):
+        raise UsageError(
+            f"{command.spell(dest)}: no checkpoint there, so the run would start from random "
+            f"weights.{hint}"
+        )
+    if args.finetune:
+        raise UsageError("--finetune needs --load or --pretrained-checkpoint.")
+
+
+def mismatches(
+    command: Command, config: PretrainConfigContainer, checkpoint: Checkpoint
+) -> Iterator[str]:
+    if getattr(checkpoint.args, "use_legacy_models", False):
+        yield (
+            f"{checkpoint.folder} holds a legacy model, whose weights have other names. Convert it "
+            "with the tools/checkpoint/convert.py of Megatron-LM 0.17 or before."
+        )
+    elif checkpoint.args is not None:
+        yield from _other_model(command, checkpoint, checkpoint.args)
+    stored = checkpoint.run_config
+    has_optimizer = stored.get("checkpoint", {}).get("save_optim")
+    if has_optimizer and not checkpoint.weights_only and config.checkpoint.load_optim:
+        yield from _other_optimizer(command, command.final, checkpoint)
+
+
+def _facts(args: Namespace) -> dict[str, Any]:
+    """The values that decide a model's weights, without those that its other flags make moot."""
+    names = _SHAPE.split()
+    names += _SHAPE_OF_EXPERTS.split() if getattr(args, "num_experts", None) else []
+    names += _SHAPE_OF_LATENTS.split() if getattr(args, "multi_latent_attention", None) else []
+    facts = {name: getattr(args, name) for name in names if hasattr(args, name)}
+    if hasattr(args, "group_query_attention"):
+        grouped = args.group_query_attention
+        facts["num_query_groups"] = args.num_query_groups if grouped else args.num_attention_heads
+    if hasattr(args, "normalization"):
+        facts["normalization"] = args.normalization.removeprefix("Lightop")
+    if getattr(args, "position_embedding_type", None) == "learned_absolute":
+        facts["max_position_embeddings"] = args.max_position_embeddings
+    return facts
+
+
+def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) -> Iterator[str]:
+    args = command.args
+    ours, theirs = _facts(args), _facts(stored)
+    changes = {
+        name: (theirs[name], ours[name])
+        for name in ours
+        if theirs.get(name, ours[name]) != ours[name]
+    }
+    meanings = {
+        name: (getattr(stored, name), getattr(args, name))
+        for name in _MEANING.split()
+        if getattr(stored, name, getattr(args, name)) != getattr(args, name)
+    }
+    if "learned_absolute" in meanings.get("position_embedding_type", ()):
+        changes["position_embedding_type"] = meanings.pop("position_embedding_type")
+    depths = getattr(stored, "mtp_num_layers", None) or 0, args.mtp_num_layers or 0
+    if depths[0] != depths[1]:  # Depths can be dropped, but not made up.
+        (changes if depths[0] < depths[1] else meanings)["mtp_num_layers"] = depths
+    if all(depths) and _own_tables(stored) != _own_tables(args):
+        changes["share_mtp_embedding_and_output_weight"] = _own_tables(args), _own_tables(stored)
+
+    def listed(differences: dict[str, Any]) -> str:
+        return ", ".join(
+            f"{name} ({command.flag(name)}) is {was} there and {now} here"
+            for name, (was, now) in differences.items()
+        )
+
+    on_purpose = args.moe_use_upcycling or command.changed("dist_ckpt_strictness")
+    if changes and not on_purpose:
+        yield (
+            f"{checkpoint.folder} holds another model: {listed(changes)}. "
+            "--use-checkpoint-args takes the flags that you leave out from the checkpoint."
+        )
+    elif changes or meanings:
+        command.notices.append(
+            f"this run differs from {checkpoint.folder}: {listed(changes | meanings)}."
+        )
+    has_extra_norm = any("linear_q_proj.layer_norm" in key for key in checkpoint.shapes)
+    if has_extra_norm and args.transformer_impl == "torch":
+        yield (
+            f"{checkpoint.folder} has a norm inside linear_q_proj, which only Transformer Engine's "
+            "latent attention has. Use --transformer-impl transformer_engine."
+        )
+
+
+def _own_tables(args: Namespace) -> bool:
+    return hasattr(args, "num_nextn_predict_layers") and mtp_has_own_tables(args)
+
+
+def _other_optimizer(
+    command: Command, config: PretrainConfigContainer, checkpoint: Checkpoint
+) -> Iterator[str]:
+    args, stored = command.args, checkpoint.run_config
+    if not (args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler):
+        changes = [
+            f"{name} was {stored[section][field]} and is {now}"
+            for (section, field), name in _SCHEDULE.items()
+            if stored.get(section, {}).get(field, now := getattr(getattr(config, section), field))
+            != now
+        ]
+        if changes and not args.skip_train:
+            yield (
+                f"the schedule differs from {checkpoint.folder}'s: {'; '.join(changes)}. Pass "
+                "--override-opt-param-scheduler to go on with the new one, or "
+                "--use-checkpoint-opt-param-scheduler to keep the old."
+            )
+
+    was_sharded = stored.get("optimizer", {}).get("use_distributed_optimizer")
+    if was_sharded is not None and was_sharded != config.optimizer.use_distributed_optimizer:
+        yield (
+            f"{checkpoint.folder} was saved with{'' if was_sharded else 'out'} "
+            "--use-distributed-optimizer. Do the same, or start afresh with --no-load-optim."
+        )
+    model = stored.get("model", {}).get("transformer", {})
+    sizes = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+    moved = [name for name in sizes if model.get(name, getattr(args, name)) != getattr(args, name)]
+    reshardable = stored["checkpoint"].get("dist_ckpt_optim_fully_reshardable")
+    if moved and was_sharded and not reshardable and args.ckpt_format == "torch_dist":
+        yield (
+            f"{checkpoint.folder}'s optimizer state fits only {command.flag(moved[0])} "
+            f"{model[moved[0]]}. Pass --no-load-optim, or first save once in that layout with "
+            "--dist-ckpt-optim-fully-reshardable."
+        )

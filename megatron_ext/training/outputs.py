@@ -1,0 +1,56 @@
+"""The folders that a run writes to, tried before it has anything to lose."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron.training.checkpointing import checkpoint_exists
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.resolved import HEADING, as_yaml
+from megatron_ext.data.atomic import write_atomically
+
+_FOLDERS = ("save", "tensorboard_dir", "profile_dir")
+
+
+def unwritable(folder: str) -> str | None:
+    """Why files cannot be made in `folder`, if they cannot. It leaves nothing behind."""
+    if "://" in folder:
+        return None
+    path = Path(folder).absolute()
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        return f"cannot write in {nearest}: {error.strerror}"
+    return None
+
+
+def check_outputs(command: Command) -> Iterator[str]:
+    args = command.args
+    for dest in _FOLDERS:
+        if (folder := getattr(args, dest)) and (reason := unwritable(folder)):
+            yield f"{command.spell(dest)}: {reason}."
+    if args.save and not unwritable(args.save) and checkpoint_exists(args.save):
+        same_folder = args.load and os.path.realpath(args.load) == os.path.realpath(args.save)
+        if args.finetune or not same_folder:
+            command.notices.append(
+                f"{command.spell('save')} already holds a run, which this one will overwrite. "
+                f"To continue it, pass --load {args.save} and no --finetune."
+            )
+
+
+def save_resolved_config(command: Command) -> None:
+    """Write `config.yaml` beside the checkpoints. One that differs is kept, under a number."""
+    folder = command.args.save or command.args.tensorboard_dir
+    if not folder or "://" in folder:
+        return
+    path, content = Path(folder, "config.yaml"), as_yaml(command).encode()
+    if path.exists() and not path.read_bytes().startswith(HEADING.encode()):
+        path = path.with_name("resolved_config.yaml")  # That one is the user's own.
+    if path.exists() and path.read_bytes() != content:
+        names = (path.with_suffix(f".{number}.yaml") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+    write_atomically(path, content)

@@ -1,0 +1,59 @@
+"""How many rows the embedding gets."""
+
+from megatron.training.config import PretrainConfigContainer
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.errors import UsageError
+
+
+def settle_vocabulary(
+    command: Command, config: PretrainConfigContainer, tokens: int, stored_rows: int | None
+) -> int:
+    """Write the number of rows into `config`. Returns how many ids the data may use."""
+    args = command.args
+    ranks = args.tensor_model_parallel_size
+    wanted = tokens + args.extra_vocab_size
+    if args.pad_vocab_size:
+        multiple = args.make_vocab_size_divisible_by * ranks
+    else:
+        wanted, multiple = max(wanted, args.vocab_size or 0), 1
+    rows = _rounded_up(wanted, multiple)
+    usable = wanted
+
+    if command.has_say("padded_vocab_size"):
+        rows = usable = args.padded_vocab_size
+        if rows < tokens:
+            raise UsageError(
+                f"{command.spell('padded_vocab_size')} is below the tokenizer's {tokens}."
+            )
+    elif stored_rows is not None and stored_rows >= tokens:
+        # Every row takes part in the softmax, so any other number would change the loss.
+        computed, rows, usable = rows, _rounded_up(stored_rows, ranks), stored_rows
+        if rows != computed:
+            command.notices.append(
+                f"the embedding has {rows} rows, after the checkpoint, not {computed}."
+            )
+    elif stored_rows is not None:
+        raise UsageError(
+            f"the checkpoint's embedding has {stored_rows} rows, and this tokenizer {tokens} tokens. "
+            f"Use the checkpoint's tokenizer, or pass --padded-vocab-size {rows} to add rows."
+        )
+    elif args.padded_vocab_size is not None:  # From the flags of a checkpoint in another format.
+        rows = usable = args.padded_vocab_size
+    elif args.pad_vocab_size and rows != (alone := _rounded_up(wanted, multiple // ranks)):
+        command.notices.append(
+            f"the vocabulary is padded to {rows} rows here, and to {alone} without tensor "
+            "parallelism, which shifts the loss slightly. --padded-vocab-size fixes one size."
+        )
+    if rows % ranks:
+        raise UsageError(
+            f"{rows} embedding rows cannot be split among {ranks} tensor-parallel ranks."
+        )
+
+    args.padded_vocab_size = config.tokenizer.padded_vocab_size = config.model.vocab_size = rows
+    config.model.should_pad_vocab = False
+    return usable
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
