@@ -24,8 +24,8 @@ class Command:
     """Dests that a file leaves as ???. They have been reported."""
     resolved: list[Setting] = field(default_factory=list)
     """The settings that reproduce this command on any machine."""
-    dropped: set[str] = field(default_factory=set)
-    """The older flags that it had, and that no longer have an effect."""
+    older_flags: set[str] = field(default_factory=set)
+    """Those that were translated or dropped."""
     dated_by: tuple[Release, str] | None = None
     """The last release that can have run this command, and the flag that shows it."""
     final: Any = None

@@ -87,9 +87,8 @@ class _Merged:
         for entry in layer:
             slot = self._slot(entry.path)
             if slot in own and own[slot].line < entry.line and own[slot].value != entry.value:
-                self.command.notices.append(
-                    f"{entry.source}: {entry.path[-1]} repeats line {own[slot].line}; the last one wins."
-                )
+                repeats = f"{entry.path[-1]} repeats line {own[slot].line}"
+                self.command.notices.append(f"{entry.source}: {repeats}; the last one wins.")
             own[slot] = entry
         for slot, entry in own.items():
             if entry.value is not None and _BOOLEANS.get(str(entry.value).lower()) is not False:

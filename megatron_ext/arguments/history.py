@@ -86,7 +86,8 @@ FATES = dict(
                 "block-data-path embedding-path evidence-data-path ict-head-size ict-load "
                 "indexer-batch-size indexer-log-interval query-in-block-prob "
                 "retriever-report-topk-accuracies retriever-score-scaling titles-data-path "
-                "use-one-sent-docs inference-disable-ep-consensus no-inference-disable-ep-consensus "
+                "use-one-sent-docs inference-disable-ep-consensus "
+                "no-inference-disable-ep-consensus "
                 "rl-offload-inference-model-weights-when-idle rl-consumption-granularity=R "
                 "no-rl-offload-inference-model-weights-when-idle",
                 19,
@@ -115,8 +116,8 @@ FATES = dict(
                 _NOT_GPT,
             ),
             (
-                "inference-dynamic-batching-buffer-guaranteed-fraction rl-sequence-packing-bin-size "
-                "inference-dynamic-batching-buffer-overflow-factor "
+                "inference-dynamic-batching-buffer-guaranteed-fraction "
+                "inference-dynamic-batching-buffer-overflow-factor rl-sequence-packing-bin-size "
                 "inference-dynamic-batching-max-requests-override "
                 "inference-dynamic-batching-max-tokens-override "
                 "rl-calculate-intra-group-similarity no-rl-calculate-intra-group-similarity",
@@ -157,13 +158,13 @@ FATES = dict(
             (
                 "standalone-embedding-stage",
                 10,
-                "Give the embedding its stage with --pipeline-model-parallel-layout, as in 'E|tt|ttL'.",
+                "Give it a stage with --pipeline-model-parallel-layout, as in 'E|tt|ttL'.",
             ),
             (
                 "activations-checkpoint-method activations-checkpoint-num-layers "
                 "checkpoint-num-layers",
                 9,
-                "Use --recompute-granularity full with --recompute-method and --recompute-num-layers.",
+                "Use --recompute-granularity full, --recompute-method and --recompute-num-layers.",
             ),
             ("distribute-checkpointed-activations", 9, "Use --distribute-saved-activations."),
             ("moe-token-dropping", 9, "Use --moe-expert-capacity-factor."),

@@ -94,13 +94,13 @@ def _recognized(
 
 
 def _modernized(command: Command, old: Setting, fate: Fate) -> Iterator[Setting]:
+    command.older_flags.add(old.flag.replace("_", "-"))
     if fate.last_release:
         command.date(fate.last_release, old.flag)
     if fate.kind == "gone":
         command.problems.append(f"{old} is gone from megatron-core 0.21. {fate.text}")
     elif fate.kind == "dropped":
         command.notices.append(f"{old} is dropped: {fate.text}.")
-        command.dropped.add(old.flag.replace("_", "-"))
     else:
         flag, *words = fate.text.split()
         values = old.values if words == ["{}"] else tuple(words)

@@ -13,6 +13,11 @@ def translate(command: Command, machine: Machine) -> None:
     _overlapped_linears(command)
     _attention_kernels(command)
     _profilers(command)
+    if command.args.use_megatron_fsdp:
+        command.adapt(ckpt_format="fsdp_dtensor")
+    if command.args.deterministic_mode:
+        # Upstream's defaults for these are kernels that it then refuses as not deterministic.
+        command.adapt(gdn_kernel_backend="torch", moe_router_aux_loss_fusion=False)
     if not command.args.save:
         # On a bad result, upstream's reruns end by saving a checkpoint.
         command.adapt(rerun_mode="disabled")

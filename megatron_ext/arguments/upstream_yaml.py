@@ -6,6 +6,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.history import FATES
+from megatron_ext.arguments.tokenizer_flags import flag_of
 from megatron_ext.arguments.yaml_files import Entry
 
 _RENAMED = {
@@ -26,7 +27,7 @@ _NOTHING = (None, "", "false", "no")
 
 
 def from_upstream_layout(command: Command, entries: list[Entry]) -> list[Entry]:
-    fields = {field.name for field in dataclasses.fields(TransformerConfig)}
+    flagless = {*(field.name for field in dataclasses.fields(TransformerConfig)), *_NO_LONGER_READ}
     values = {entry.path[-1]: entry.value for entry in entries}
     kept, derived = [], []
     for entry in entries:
@@ -43,10 +44,9 @@ def from_upstream_layout(command: Command, entries: list[Entry]) -> list[Entry]:
             if values.get("activation_func") != "swiglu":
                 command.problems.append(f"{entry.source}: {key} needs activation_func: swiglu.")
             continue
-        elif new_key not in command.actions and "--" + key.replace("_", "-") not in FATES:
-            if key in fields or key in _NO_LONGER_READ:
-                derived += [] if word in _NOTHING or key == "activation_func" else [key]
-                continue
+        elif key in flagless and new_key not in command.actions and flag_of(key) not in FATES:
+            derived += [] if word in _NOTHING or key == "activation_func" else [key]
+            continue
         kept.append(dataclasses.replace(entry, path=(*entry.path[:-1], new_key), value=value))
     if derived:
         command.notices.append(

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from megatron_ext.compat.patch import Patch, applied, returning
 from megatron_ext.compat.torch_view import build_torch_view
@@ -31,7 +32,25 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _gathering_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    def gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **more: Any) -> Any:
+        if len({part.shape for part in parts}) == 1:
+            return all_gather(parts, own, group, **more)
+        parts[dist.get_rank(group)].copy_(own)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gather
+
+
 PATCHES = [
+    Patch(
+        "cpu-uneven-gather",
+        "Experts under tensor parallelism gather parts of unequal sizes, which gloo cannot.",
+        "torch.distributed:all_gather",
+        _gathering_any_sizes,
+    ),
     Patch(
         "cpu-tensor-cuda",
         "Megatron moves models and batches with .cuda().",

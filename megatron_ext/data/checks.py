@@ -44,7 +44,7 @@ def missing_document_ends(
         dataset.reset_attention_mask or dataset.reset_position_ids or dataset.eod_mask_loss
     ):
         if not made.ends_documents_with_eod:
-            yield f"{corpus.prefix} was made without --append-eod, so its documents' ends do not show."
+            yield f"{corpus.prefix} was made without --append-eod, so no document's end shows."
         elif made.eod != tokenizer.eod:
             yield (
                 f"{corpus.prefix} ends documents with id {made.eod}, and this run looks for "

@@ -97,6 +97,10 @@ def _judge(command: Command, options: CheckOptions) -> list[Share]:
         )
     if options.skip_files:
         _leave_files_closed(command)
+    if args.fine_grained_activation_offloading and "NVTE_CPU_OFFLOAD_V1" not in os.environ:
+        # Transformer Engine reads it on import, which is too early for the launcher to set it.
+        command.notices.append("activation offloading needs NVTE_CPU_OFFLOAD_V1=1 in the job.")
+        os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     on_cpu = args.device == "cpu"
     machine = Machine(gpus=0, transformer_engine=False) if on_cpu else Machine.cluster()
     config = prepare(command, machine)

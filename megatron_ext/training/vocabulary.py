@@ -35,7 +35,7 @@ def settle_vocabulary(
             )
     elif stored_rows is not None:
         raise UsageError(
-            f"the checkpoint's embedding has {stored_rows} rows, and this tokenizer {tokens} tokens. "
+            f"the checkpoint's embedding has {stored_rows} rows, and the tokenizer has {tokens}. "
             f"Use the checkpoint's tokenizer, or pass --padded-vocab-size {rows} to add rows."
         )
     elif args.padded_vocab_size is not None:  # From the flags of a checkpoint in another format.

@@ -8,7 +8,7 @@ import torch
 from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, clip_grads
-from megatron.core.tensor_parallel import random
+from megatron.core.tensor_parallel import mappings, random
 from megatron.core.transformer import (
     TransformerConfig,
     multi_latent_attention,
@@ -65,6 +65,7 @@ PROBES = {
     "our-tokenizer": lambda: "tokenizer" not in inspect.signature(training.pretrain).parameters,
     "assumed-te-version": lambda: not is_te_min_version("1.0"),
     "assumed-te-kernels": lambda: fails(TransformerConfig, **SMALL, apply_rope_fusion=True),
+    "cpu-uneven-gather": lambda: mentions(mappings, "all_gather(output_tensor_list"),
     "cpu-tensor-cuda": lambda: mentions(training, ".cuda(") and fails(torch.ones(1).cuda),
     "cpu-record-stream": lambda: mentions(moe_utils, ".record_stream("),
     "cpu-parameter-type": lambda: mentions(DistributedOptimizer, "torch.cuda.FloatTensor"),

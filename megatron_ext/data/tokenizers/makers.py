@@ -1,4 +1,4 @@
-"""The tokenizers of Llama 3, Qwen and DeepSeek, read from their makers' files without their code."""
+"""The tokenizers of Llama 3, Qwen and DeepSeek, from their makers' files, without their code."""
 
 import base64
 import json
