@@ -6,11 +6,11 @@ import zlib
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from megatron_ext.arguments.ranks import Environment, processes_on_this_node
+from megatron_ext.arguments.ranks import Environment, processes_on_this_node, under_mpirun
 from megatron_ext.errors import UsageError
 
 _DEFAULT_PORT = 29500
-_JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_OPEN_MPI_JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Address:
     port: int
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.port}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
     def is_loopback(self) -> bool:
@@ -27,6 +27,14 @@ class Address:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+
+def _is_host(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return re.fullmatch(r"([\w-]{1,63}(\.|\Z))+", text, re.ASCII) is not None
+    return True
 
 
 def parse_dist_url(url: str) -> Address | str | None:
@@ -37,7 +45,7 @@ def parse_dist_url(url: str) -> Address | str | None:
             return None
         if parts.scheme == "file" and parts.path and not parts.netloc:
             return parts.path
-        if parts.scheme == "tcp" and parts.hostname and parts.port:
+        if parts.scheme == "tcp" and parts.hostname and _is_host(parts.hostname) and parts.port:
             return Address(parts.hostname, parts.port)
     except ValueError:
         pass
@@ -51,8 +59,12 @@ def meeting_place(url: str, world_size: int, env: Environment) -> Address | str:
     host = env.get("MASTER_ADDR") or _launchers_first_host(world_size, env)
     if host is None:
         raise UsageError(
-            f"{world_size} processes need a place to meet. Start them with torchrun, srun or "
-            "mpirun, or pass --dist-url tcp://HOST:PORT (or set MASTER_ADDR) with rank 0's host."
+            f"{world_size} processes need a place to meet, and no launcher has named one. Pass "
+            "--dist-url tcp://HOST:PORT (or set MASTER_ADDR) with rank 0's host."
+        )
+    if not _is_host(host):
+        raise UsageError(
+            f"rank 0's host would be {host!r}. Set MASTER_ADDR to one host name, with no port."
         )
     port = env.get("MASTER_PORT") or str(_port_of_job(env))
     if not (port.isdecimal() and 0 < int(port) < 65536):
@@ -65,7 +77,7 @@ def spans_nodes(url: str, world_size: int, env: Environment) -> bool:
         return False
     if (here := processes_on_this_node(env)) is not None:
         return here < world_size
-    if nodes := env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES"):
+    if nodes := _of_step(env, "SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES"):
         return nodes != "1"
     try:
         place = meeting_place(url, world_size, env)
@@ -74,13 +86,15 @@ def spans_nodes(url: str, world_size: int, env: Environment) -> bool:
     return isinstance(place, Address) and not place.is_loopback
 
 
+def _of_step(env: Environment, variable: str) -> str | None:
+    # Under mpirun the step is that of its daemons, which leaves out the node that it runs on.
+    return None if under_mpirun(env) else env.get(variable)
+
+
 def _launchers_first_host(world_size: int, env: Environment) -> str | None:
     if processes_on_this_node(env) == world_size:
         return "127.0.0.1"
-    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
-    # Under mpirun the step is that of its daemons, which leaves out the node that it runs on.
-    if "OMPI_COMM_WORLD_RANK" in env or "MPI_LOCALRANKID" in env:
-        nodes = env.get("SLURM_JOB_NODELIST")
+    nodes = _of_step(env, "SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
     if nodes := nodes or env.get("SLURM_NODELIST"):
         return first_host(nodes)
     # Open MPI 4 tells each rank where mpirun is, and rank 0 goes there by default.
@@ -95,5 +109,8 @@ def first_host(node_list: str) -> str:
 
 def _port_of_job(env: Environment) -> int:
     """A port that all ranks of a job agree on, and that jobs sharing a node rarely do."""
-    job = ".".join(env[name] for name in _JOB_VARIABLES if name in env)
+    parts = [env.get(name) for name in _OPEN_MPI_JOB_VARIABLES]
+    if not (under_mpirun(env) and any(parts)):
+        parts = [env.get("SLURM_JOB_ID"), _of_step(env, "SLURM_STEP_ID")]
+    job = ".".join(filter(None, parts))
     return 20000 + zlib.crc32(job.encode()) % 9000 if job else _DEFAULT_PORT

@@ -1,11 +1,13 @@
 """How the ranks find each other before Megatron builds its process groups."""
 
+import functools
 import json
 import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -36,19 +38,19 @@ class Meeting:
             dist.all_gather_object(values, value)
             return values
         store, keys = self.store, [f"{topic}/{rank}" for rank in range(self.world_size)]
-        try:
+        with _while_rank_0_stays():
             store.set(keys[self.rank], json.dumps(value))
             store.add(topic, 1)
             # One counter is polled, not every key: there may be thousands of ranks.
             if not _wait_until(lambda: store.add(topic, 0) >= self.world_size, self.timeout):
-                raise UsageError(self._absent([not store.check([key]) for key in keys]))
+                is_absent = [not store.check([key]) for key in keys]
+                if any(is_absent):
+                    raise UsageError(self._absent(is_absent))
             values = [json.loads(value) for value in store.multi_get(keys)]
             # Rank 0 may hold the store, and must not exit on bad news before all have heard it.
             store.add(f"{topic}/heard", 1)
             if self.rank == 0:
                 _wait_until(lambda: store.add(f"{topic}/heard", 0) >= self.world_size, self.timeout)
-        except dist.DistError as error:
-            raise UsageError("rank 0 left before the run began. Its output says why.") from error
         return values
 
     def _absent(self, is_absent: list[bool]) -> str:
@@ -57,8 +59,16 @@ class Meeting:
         return (
             f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:_RANKS_NAMED])}{more} of "
             f"{self.world_size} did not arrive within {self.timeout.total_seconds():g} s. Check "
-            "that every process was started, with the same world size and address."
+            "that every process was started, with a rank of its own and the same address."
         )
+
+
+@contextmanager
+def _while_rank_0_stays() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise UsageError("rank 0 left before the run began. Its output says why.") from error
 
 
 def _wait_until(condition: Callable[[], bool], timeout: timedelta) -> bool:
@@ -78,37 +88,67 @@ def meet(launch: LaunchOptions, timeout: timedelta) -> Meeting:
         _keep_gloo_on_loopback()
         return Meeting(0, 1, dist.HashStore(), timeout)
     place = meeting_place(launch.dist_url, world_size, os.environ)
-    if isinstance(place, Address):
-        store = _tcp_store(place, rank, timeout)
-    else:
-        store = dist.FileStore(place, world_size)
-    # torchrun's store outlives a restart, and with it the keys of the attempt before.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Meeting(rank, world_size, dist.PrefixStore(f"megatron_ext/{attempt}", store), timeout)
+    with _while_rank_0_stays():
+        if isinstance(place, Address):
+            store = _tcp_store(place, rank, timeout)
+        else:
+            store = _file_store(place, world_size)
+        store.set_timeout(timeout)
+        store = _without_earlier_keys(store, rank)
+        # The first to arrive sets it. Ranks that count differently would wait for each other.
+        agreed = int(store.compare_set("world_size", "", str(world_size)))
+    if agreed != world_size:
+        raise UsageError(
+            f"the world size is {world_size} on rank {rank}, but {agreed} on another rank at "
+            f"{place}. Give all the same one, and give each job an address of its own."
+        )
+    return Meeting(rank, world_size, store, timeout)
+
+
+def _without_earlier_keys(store: dist.Store, rank: int) -> dist.Store:
+    """A store can outlive a restart by torchrun, and an earlier run in these processes."""
+    attempt = f"megatron_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    # This also keeps a second process with the same rank from standing in for a missing one.
+    visit = store.add(f"{attempt}/visits/{rank}", 1)
+    return dist.PrefixStore(f"{attempt}/{visit}", store)
+
+
+def _file_store(path: str, world_size: int) -> dist.Store:
+    try:
+        # Tried first, because torch waits minutes for a missing folder and then crashes.
+        open(path, "ab").close()
+    except OSError as error:
+        raise UsageError(f"--dist-url: cannot write {path}: {error.strerror}.") from error
+    return dist.FileStore(path, world_size)
 
 
 def _tcp_store(address: Address, rank: int, timeout: timedelta) -> dist.Store:
     if address.is_loopback:
         _keep_gloo_on_loopback()
-    hosted_by_torchrun = os.environ.get(
-        "TORCHELASTIC_USE_AGENT_STORE"
-    ) == "True" and os.environ.get("MASTER_PORT") == str(address.port)
-    if rank == 0 and not hosted_by_torchrun:
-        return dist.TCPStore(
-            address.host,
-            address.port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=_listen(address),
-        )
+    torchrun_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if rank == 0 and not (torchrun_has_store and os.getenv("MASTER_PORT") == str(address.port)):
+        return _serve(address)
     # Asked ourselves, because torch answers a missing server with pages of C++ frames.
     if not _wait_until(lambda: _is_listening(address), timeout):
+        advice = "Check that it was started on that host, and that the port is open."
+        if address.is_loopback:
+            advice = "That address is this node's own: for several nodes, give rank 0's host."
         raise UsageError(
-            f"rank 0 did not arrive at {address} within {timeout.total_seconds():g} s. Check that "
-            "it was started on that host, and that the port is open."
+            f"rank 0 did not arrive at {address} within {timeout.total_seconds():g} s. {advice}"
         )
     return dist.TCPStore(address.host, address.port, timeout=timeout)
+
+
+@functools.cache  # Kept open, since another rank may start its next run before this one does.
+def _serve(address: Address) -> dist.Store:
+    # The server reaches itself over loopback: a mistyped host would keep it trying for minutes.
+    return dist.TCPStore(
+        address.host if address.is_loopback else "127.0.0.1",
+        address.port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=_listen(address),
+    )
 
 
 def _listen(address: Address) -> int:
