@@ -33,7 +33,11 @@ def volume(text: str) -> tuple[str, str]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s --image IMAGE [OPTIONS] RECIPE [FLAGS]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
     parser.add_argument("--image", required=True, help="one with megatron_ext installed")
     parser.add_argument("--name", type=job_name, default="megatron-ext")
     parser.add_argument("--nodes", type=count, default=1)
