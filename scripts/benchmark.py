@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks.shapes import LOCAL, SHAPES, TRANSFORMER_ENGINE, Side
+from benchmarks.shapes import SHAPES, Side
 from benchmarks.sides import DEVICE, gemm_rate, run_side
 
 
 def sides_of(shape_name: str) -> list[Side]:
-    sides = list(SHAPES[shape_name].sides)
-    if DEVICE == "cuda" and LOCAL in sides and importlib.util.find_spec("transformer_engine"):
-        sides.append(TRANSFORMER_ENGINE)
-    return sides
+    shape = SHAPES[shape_name]
+    vendors = shape.vendors if DEVICE == "cuda" else ()
+    return [*shape.sides, *(side for side in vendors if importlib.util.find_spec(side.name))]
 
 
 def measure(shape_name: str, index: int, options: argparse.Namespace) -> dict[str, Any]:
@@ -54,13 +53,13 @@ def compare(shape_name: str, rate: float, options: argparse.Namespace) -> None:
     print(f"\n{shape_name}\n")
     print(
         f"| side | s per step | {first} is faster by | peak MB | {first}'s share of that "
-        "| share of GEMM rate | threads | allocator |\n" + "| --- " * 8 + "|"
+        "| activations MB | share of GEMM rate | threads | allocator |\n" + "| --- " * 9 + "|"
     )
     for side, step, peak, run in zip(sides, seconds, peaks, rounds[0], strict=True):
         print(
             f"| {side.name} | {step:.3f} | {step / seconds[0]:.2f}x | {peak / 1e6:.0f} "
-            f"| {peaks[0] / peak:.2f} | {flops / step / rate:.0%} | {run['threads']} "
-            f"| {run['allocator']} |",
+            f"| {peaks[0] / peak:.2f} | {run['activation_bytes'] / 1e6:.1f} "
+            f"| {flops / step / rate:.0%} | {run['threads']} | {run['allocator']} |",
             flush=True,
         )
 

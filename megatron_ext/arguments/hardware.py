@@ -128,6 +128,14 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
             f"{command.spell('optimizer')} needs emerging-optimizers, which is not installed."
         )
 
+    for dest in filter(command.changed, ("use_megatron_fsdp", "use_torch_fsdp2")):
+        if not has_te and (args.save or args.load or args.pretrained_checkpoint):
+            command.problems.append(
+                f"{command.flag(dest)} trains here, but upstream's FSDP checkpoints hang or fail "
+                "with torch's Adam, which runs without Transformer Engine. Leave out --save and "
+                "--load, or shard with --use-distributed-optimizer."
+            )
+
     lacks: dict[str, str] = {}
     if args.use_hip_profiler and not (machine.assumed or find_roctracer()):
         lacks["use_hip_profiler"] = "libroctracer64.so, which is not under ROCM_PATH or /opt"

@@ -13,8 +13,7 @@ def translate(command: Command, machine: Machine) -> None:
     _overlapped_linears(command)
     _attention_kernels(command)
     _profilers(command)
-    if command.args.use_megatron_fsdp:
-        command.adapt(ckpt_format="fsdp_dtensor")
+    _fully_sharded(command)
     if command.args.deterministic_mode:
         # Upstream's defaults for these are kernels that it then refuses as not deterministic.
         command.adapt(gdn_kernel_backend="torch", moe_router_aux_loss_fusion=False)
@@ -26,6 +25,15 @@ def translate(command: Command, machine: Machine) -> None:
     if command.args.use_rotary_position_embeddings:
         # Upstream does this too, but only after it has checked MTP against the positions.
         command.args.position_embedding_type = "rope"
+
+
+def _fully_sharded(command: Command) -> None:
+    """Upstream would refuse its own defaults."""
+    args = command.args
+    if args.use_megatron_fsdp:
+        command.adapt(ckpt_format="fsdp_dtensor")
+        if args.accumulate_allreduce_grads_in_fp32 or (args.bf16 and not args.grad_reduce_in_bf16):
+            command.adapt(megatron_fsdp_main_grads_dtype="fp32")
 
 
 def _lightop(command: Command, machine: Machine) -> None:

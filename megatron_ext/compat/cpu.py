@@ -44,7 +44,28 @@ def _gathering_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
     return gather
 
 
+def _mesh_on_cpu(from_group: Callable[..., Any]) -> Any:
+    return staticmethod(lambda group, device_type, **more: from_group(group, "cpu", **more))
+
+
+def _scaling_first(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda gradient, scale, config, *_, **__: prepare(gradient, scale, config, group_size=1)
+
+
 PATCHES = [
+    Patch(
+        "cpu-fsdp-reduction",
+        "Megatron FSDP scales its gradients inside the sum, with an operator of NCCL's.",
+        "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:"
+        "gradient_reduce_preprocessing",
+        _scaling_first,
+    ),
+    Patch(
+        "cpu-device-mesh",
+        "Both kinds of FSDP ask for a mesh of CUDA devices.",
+        "torch.distributed:DeviceMesh.from_group",
+        _mesh_on_cpu,
+    ),
     Patch(
         "cpu-uneven-gather",
         "Experts under tensor parallelism gather parts of unequal sizes, which gloo cannot.",
@@ -63,11 +84,14 @@ PATCHES = [
         "torch:Tensor.record_stream",
         returning(None),
     ),
-    Patch(
-        "cpu-parameter-type",
-        "The optimizers accept a parameter only if its type's name says cuda.",
-        "torch.nn:Parameter.type",
-        _named_as_cuda,
+    *(
+        Patch(
+            "cpu-parameter-type",
+            "The optimizers accept a parameter only if its type's name says cuda.",
+            f"{kind}.type",
+            _named_as_cuda,
+        )
+        for kind in ("torch.nn:Parameter", "torch.distributed.tensor:DTensor")
     ),
     Patch(
         "cpu-rng-state",

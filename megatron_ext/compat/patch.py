@@ -31,7 +31,8 @@ class Patch:
             original = getattr(owner, attribute)
         except (ImportError, AttributeError) as error:
             raise PatchError(f"cannot apply the patch {self.name} to {self.target}") from error
-        inherited = attribute not in vars(owner)
+        # As it is stored, so that a static method is one again afterwards.
+        inherited, stored = attribute not in vars(owner), vars(owner).get(attribute)
         setattr(owner, attribute, self.replace(original))
         try:
             yield
@@ -39,7 +40,7 @@ class Patch:
             if inherited:
                 delattr(owner, attribute)
             else:
-                setattr(owner, attribute, original)
+                setattr(owner, attribute, stored)
 
 
 @contextmanager

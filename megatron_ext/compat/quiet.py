@@ -29,7 +29,7 @@ _ROUTINE_WARNINGS = (
     r"(?s).*SequentialMLP.*deprecated",
     r"(?s).*Could not determine (local )?(rank|world size)",
     r"(?s).*(is|are|been) deprecated.*(torch|removed)",
-    r"(?s).*is experimental and still under",
+    r"(?s).*is experimental and (still under|may change)",
 )
 _ROUTINE_LOGS = re.compile(
     r"GPTModel IS DEPRECATED|No CUDA runtime is found|Setting RerunStateMachine mode"

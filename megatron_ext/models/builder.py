@@ -92,4 +92,5 @@ class GPTBuilder(GPTModelBuilder):
         config = model.transformer
         if model.kernels.change_the_layers:
             return layer_spec(config, backend, config.num_layers - 1)
-        return get_gpt_decoder_layer_specs(config, True, qk_l2_norm=config.qk_l2_norm)[-1]
+        on_te = config.transformer_impl == "transformer_engine"
+        return get_gpt_decoder_layer_specs(config, on_te, qk_l2_norm=config.qk_l2_norm)[-1]

@@ -42,9 +42,21 @@ class GPT(GPTModel):
                 self.shared_embedding_or_output_weight().zero_out_wgrad = True
         if mtp.own_tables and self.post_process:
             self.mtp_heads = _Heads(self._new_head() for _ in range(self.config.mtp_num_layers))
-        feeds_the_output = self.post_process and self.share_embeddings_and_output_weights
-        if mtp.own_tables and self.mtp_process and not (self.pre_process or feeds_the_output):
-            self.embedding = None  # The copy that upstream makes for MTP would never be used.
+        if self.mtp_process and not self.pre_process:
+            self._drop_unused_table()
+
+    def _drop_unused_table(self) -> None:
+        """Upstream gives a later stage with MTP both a copy of the embedding and an output weight.
+
+        DDP waits for a weight only in a module that is called, and a tied one can be saved once.
+        """
+        is_tied_here = self.post_process and self.share_embeddings_and_output_weights
+        if self.mtp_has_own_tables:
+            if is_tied_here:
+                self.output_layer.weight = super().shared_embedding_or_output_weight()
+            self.embedding = None
+        elif is_tied_here:
+            self.output_layer.weight = None
 
     def _new_head(self) -> LossHead:
         head = LossHead(
@@ -60,11 +72,11 @@ class GPT(GPTModel):
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
         # Upstream also asks during construction, before the attribute is set.
-        if (
-            getattr(self, "mtp_has_own_tables", False)
-            and not self.share_embeddings_and_output_weights
-        ):
-            return None
+        if getattr(self, "mtp_has_own_tables", False):
+            if not self.share_embeddings_and_output_weights:
+                return None
+            if self.mtp_process and self.embedding is None:
+                return self.output_layer.weight if self.post_process else None
         return super().shared_embedding_or_output_weight()
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

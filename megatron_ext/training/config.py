@@ -54,7 +54,10 @@ def with_our_model(
         mtp = MTPSettings(
             mtp_has_own_tables(args), args.recompute_mtp_norm, args.recompute_mtp_layer
         )
-    if (kernels, mtp) != (Kernels(), MTPSettings()):
+    # Upstream's own model cannot save this combination.
+    is_tied = not args.untie_embeddings_and_output_weights
+    tied_across_stages = is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1
+    if tied_across_stages or (kernels, mtp) != (Kernels(), MTPSettings()):
         settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
         config.model = GPTConfig(**settings, kernels=kernels, mtp=mtp)
     return config

@@ -14,6 +14,8 @@ OURS = Side("torch", "--transformer-impl torch")
 LOCAL = Side("local", "--transformer-impl local")
 TRANSFORMERS = Side("transformers, compiled", None)
 TRANSFORMER_ENGINE = Side("transformer_engine", "--transformer-impl transformer_engine")
+FLUX = Side("flux", "--transformer-impl torch --parallel-linear-impl flux")
+LIGHTOP = Side("lightop", "--transformer-impl torch --normalization LightopRMSNorm")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Shape:
     global_batch: int = 4
     processes: int = 1
     extra_flags: str = ""
+    vendors: tuple[Side, ...] = (TRANSFORMER_ENGINE, LIGHTOP)
+    """More sides on a GPU, each where the module of its name is installed."""
 
     def megatron_flags(self) -> list[str]:
         return f"""
@@ -45,7 +49,33 @@ class Shape:
         """.split()
 
 
+_DEEPSEEK = """
+    --multi-latent-attention --q-lora-rank 192 --kv-lora-rank 128 --qk-head-dim 64 --qk-layernorm
+    --qk-pos-emb-head-dim 32 --v-head-dim 64 --num-experts 8 --moe-router-topk 2
+    --moe-layer-freq [0,1,1,1] --moe-ffn-hidden-size 352 --moe-shared-expert-intermediate-size 352
+    --moe-router-score-function sigmoid --moe-router-enable-expert-bias --mtp-num-layers 1
+"""
+# `local` has no latent attention, so the same kernels, uncompiled, are the comparison.
+_DEEPSEEK_SIDES = (
+    OURS,
+    *(
+        Side(flag, f"{OURS.flags} {flag}")
+        for flag in ("--no-compile", "--recompute-mtp-norm", "--recompute-mtp-layer")
+    ),
+)
+_LINEARS = [
+    Side(name, f"{OURS.flags} --parallel-linear-impl {name}") for name in ("overlap", "megatron")
+]
+
 SHAPES = {
     "standard": Shape(),
     "long": Shape(vocabulary=256, sequence=4096, micro_batch=1, global_batch=1),
+    "deepseek": Shape(_DEEPSEEK_SIDES, global_batch=2, extra_flags=_DEEPSEEK),
+    "overlap": Shape(
+        tuple(_LINEARS),
+        vocabulary=256,
+        processes=2,
+        extra_flags="--tensor-model-parallel-size 2 --sequence-parallel",
+        vendors=(TRANSFORMER_ENGINE, FLUX),
+    ),
 }

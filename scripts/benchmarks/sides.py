@@ -2,14 +2,13 @@
 
 import itertools
 import json
-import resource
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.memory import ActivationMeter, peak_bytes
 from benchmarks.shapes import Shape, Side
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
@@ -20,13 +19,6 @@ def now() -> float:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def peak_bytes() -> int:
-    if DEVICE == "cuda":
-        return torch.cuda.max_memory_allocated()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def gemm_rate() -> float:
@@ -41,7 +33,9 @@ def gemm_rate() -> float:
     return 2 * size**3 / best
 
 
-def _time_megatron(shape: Shape, flags: str, steps: int) -> tuple[list[float], float | None]:
+def _time_megatron(
+    shape: Shape, flags: str, steps: int, meter: ActivationMeter
+) -> tuple[list[float], float | None]:
     from megatron_ext import pretrain
     from megatron_ext.compat.imports import import_megatron
 
@@ -54,6 +48,7 @@ def _time_megatron(shape: Shape, flags: str, steps: int) -> tuple[list[float], f
             self.flops = 0.0
 
         def on_train_step_start(self, context: Any) -> None:
+            meter.watch(context.model[0], len(self.ticks) == WARM_UP_STEPS - 1)
             self.ticks.append(now())
 
         def on_train_end(self, context: Any) -> None:
@@ -65,7 +60,18 @@ def _time_megatron(shape: Shape, flags: str, steps: int) -> tuple[list[float], f
     return clock.ticks, clock.flops
 
 
-def _time_transformers(shape: Shape, steps: int) -> tuple[list[float], float | None]:
+class _LossOf(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=ids, labels=ids).loss
+
+
+def _time_transformers(
+    shape: Shape, steps: int, meter: ActivationMeter
+) -> tuple[list[float], float | None]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -82,15 +88,16 @@ def _time_transformers(shape: Shape, steps: int) -> tuple[list[float], float | N
     # Its fastest setting: bf16 throughout, without the fp32 weights and gradients of Megatron.
     model = LlamaForCausalLM(config).to(DEVICE, torch.bfloat16).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    compiled = torch.compile(model)
+    loss_of = _LossOf(torch.compile(model))
     micro_batches = shape.global_batch // shape.micro_batch
     ticks = [now()]
-    for _ in range(steps):
+    for step in range(steps):
+        meter.watch(loss_of, step == WARM_UP_STEPS - 1)
         for _ in range(micro_batches):
             ids = torch.randint(
                 shape.vocabulary, (shape.micro_batch, shape.sequence), device=DEVICE
             )
-            (compiled(input_ids=ids, labels=ids).loss / micro_batches).backward()
+            (loss_of(ids) / micro_batches).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -105,13 +112,15 @@ def run_side(shape: Shape, side: Side, steps: int, same_allocator: bool, result:
     share_cores(shape.processes)
     tuned = same_allocator or "--transformer-impl torch" in (side.flags or "")
     keeps_memory = DEVICE == "cpu" and tuned and keep_freed_memory()
+    meter = ActivationMeter(DEVICE)
     if side.flags is None:
-        ticks, flops = _time_transformers(shape, WARM_UP_STEPS + steps)
+        ticks, flops = _time_transformers(shape, WARM_UP_STEPS + steps, meter)
     else:
-        ticks, flops = _time_megatron(shape, side.flags, WARM_UP_STEPS + steps)
+        ticks, flops = _time_megatron(shape, side.flags, WARM_UP_STEPS + steps, meter)
     measurement = {
         "seconds": [end - start for start, end in itertools.pairwise(ticks[WARM_UP_STEPS:])],
-        "peak_bytes": peak_bytes(),
+        "peak_bytes": peak_bytes(DEVICE),
+        "activation_bytes": meter.bytes,
         "flops": flops,
         "threads": torch.get_num_threads(),
         "allocator": "keeps freed memory" if keeps_memory else "default",

@@ -7,6 +7,8 @@ import pytest
 import torch
 from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.datasets import utils as dataset_utils
+from megatron.core.distributed.fsdp import mcore_adapter_v1
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, clip_grads
 from megatron.core.tensor_parallel import mappings, random
 from megatron.core.transformer import (
@@ -66,6 +68,8 @@ PROBES = {
     "assumed-te-version": lambda: not is_te_min_version("1.0"),
     "assumed-te-kernels": lambda: fails(TransformerConfig, **SMALL, apply_rope_fusion=True),
     "cpu-uneven-gather": lambda: mentions(mappings, "all_gather(output_tensor_list"),
+    "cpu-device-mesh": lambda: mentions(mcore_adapter_v1, 'device_type="cuda"'),
+    "cpu-fsdp-reduction": lambda: mentions(param_and_grad_buffer, "_make_nccl_premul_sum"),
     "cpu-tensor-cuda": lambda: mentions(training, ".cuda(") and fails(torch.ones(1).cuda),
     "cpu-record-stream": lambda: mentions(moe_utils, ".record_stream("),
     "cpu-parameter-type": lambda: mentions(DistributedOptimizer, "torch.cuda.FloatTensor"),

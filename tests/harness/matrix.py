@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tests.harness.runs import DEEPSEEK, GPT2, LATENT, LLAMA, largest_difference, train
 
+TOLERANCE = 1e-4
+
 TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
@@ -19,6 +21,7 @@ MODELS = {
     "latent": f"{LATENT} --mtp-num-layers 1",
     "latent-lite": LATENT.replace("--q-lora-rank 16", ""),
     "tied-mtp": "--position-embedding-type rope --num-nextn-predict-layers 1",
+    "shared-mtp": "--position-embedding-type rope --mtp-num-layers 1",
     # Per-token averaging makes the loss independent of how a mask falls among the ranks.
     "packed-mtp": f"{LLAMA} --mtp-num-layers 2 --dataloader-inter-document-masking "
     "--eod-mask-loss --calculate-per-token-loss",
@@ -68,7 +71,7 @@ CASES = [
     *_cases("dense", ("TP 4 + SP + overlap", 4, f"{_OVERLAP[2]} --tensor-model-parallel-size 4")),
     *_cases("dense", ("CP 4, all-to-all", 4, f"{_TRADE[2]} --context-parallel-size 4")),
     *_cases("packed-mtp window", _SP, _PP, _GATHER, _TRADE),
-    *_cases("tied-mtp", ("PP 2 x DP 2, overlapped", 4, f"{PP} {_OVERLAPPED_DP[2]}")),
+    *_cases("tied-mtp shared-mtp", ("PP 2 x DP 2, overlapped", 4, f"{PP} {_OVERLAPPED_DP[2]}")),
     *_cases(
         "latent tied-mtp",
         (

@@ -71,7 +71,8 @@ def train(*flags, **hooks):
 
         def on_train_end(self, context):
             for name, parameter in named_parameters(context):
-                if not hasattr(parameter, "to_local") and hasattr(parameter, "main_grad"):
+                is_whole = not hasattr(parameter, "to_local")  # FSDP's are not.
+                if is_whole and getattr(parameter, "main_grad", None) is not None:
                     record.weights[name] = parameter.detach().float().cpu().numpy().copy()
                     record.gradients[name] = parameter.main_grad.float().cpu().numpy().copy()
                 if getattr(parameter, "tensor_model_parallel", False):

@@ -3,8 +3,17 @@
 import numpy as np
 import pytest
 
-from tests.harness.matrix import CASES, CP, FULL_RECOMPUTE, PP, SP, TP, Matrix
-from tests.harness.runs import DEEPSEEK, DROPOUT, GPT2, LATENT, LLAMA, TINY, train
+from tests.harness.matrix import CASES, CP, FULL_RECOMPUTE, PP, SP, TOLERANCE, TP, Matrix
+from tests.harness.runs import (
+    DEEPSEEK,
+    DROPOUT,
+    GPT2,
+    LATENT,
+    LLAMA,
+    TINY,
+    largest_difference,
+    train,
+)
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +23,23 @@ def matrix(ranks, corpus, tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_layout_matches_one_process(case, matrix):
-    assert matrix.difference(case) < 1e-4
+    assert matrix.difference(case) < TOLERANCE
+
+
+def test_upstreams_layers_can_save_tied_mtp_across_stages(ranks, corpus, tmp_path):
+    flags = "--transformer-impl local --position-embedding-type rope --mtp-num-layers 1"
+    flags += f" {PP} --data-path {corpus} --train-iters 2"
+    whole = ranks.run(2, train, flags, f"--save {tmp_path} --save-interval 1")[-1]
+    resumed = ranks.run(2, train, flags, f"--load {tmp_path} --ckpt-step 1")[-1]
+    assert resumed.losses == whole.losses[1:]
+
+
+@pytest.mark.parametrize("sharding", ["--use-megatron-fsdp", "--use-torch-fsdp2"])
+def test_fsdp_matches_one_process_and_refuses_to_save(sharding, ranks, corpus, refusal):
+    flags = f"{LLAMA} --data-path {corpus}"
+    (reference,) = ranks.run(1, train, flags)
+    assert largest_difference(ranks.run(2, train, flags, sharding)[-1], reference) < TOLERANCE
+    assert "FSDP checkpoints" in refusal(f"train {TINY} {flags} {sharding} --save {corpus}-saved")
 
 
 SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn layernorm"
