@@ -14,12 +14,8 @@ from megatron.training.config import TokenizerConfig
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from megatron_ext.data.tokenizers.base import Tokenizer
+from megatron_ext.data.tokenizers.batches import LLAMA3_PATTERN, QWEN_PATTERN, batch_encoder
 
-_LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_QWEN_PATTERN = _LLAMA3_PATTERN.replace("{1,3}", "")
 _LLAMA3_NAMED = (
     "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 "
     "finetune_right_pad_id step_id start_header_id end_header_id eom_id eot_id python_tag image"
@@ -109,16 +105,16 @@ class _HuggingFace(_Encoding):
         backend.no_padding()
         backend.no_truncation()
         self._backend, self._add_specials = backend, add_specials
+        self._encode_batch = batch_encoder(backend, add_specials)
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self.eod = backend.token_to_id(eod)
         self.special_ids = {t.content: id_ for id_, t in backend.get_added_tokens_decoder().items()}
 
-    def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=self._add_specials)
-        return [each.ids for each in encoded]
+    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        return self._encode_batch(texts)
 
     def tokenize(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0]
+        return self._backend.encode(text, add_special_tokens=self._add_specials).ids
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool | None = None) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=bool(skip_special_tokens))
@@ -167,9 +163,7 @@ def llama3(config: TokenizerConfig) -> Tokenizer:
     names = ("tokenizer.model", "original/tokenizer.model", "tokenizer.json")
     path, eod = _find(config.tokenizer_model, *names), "<|end_of_text|>"
     if not _is_json(path):
-        return _wrapped(
-            config, path, _Tiktoken(path, _LLAMA3_PATTERN, _LLAMA3_SPECIALS, eod, False)
-        )
+        return _wrapped(config, path, _Tiktoken(path, LLAMA3_PATTERN, _LLAMA3_SPECIALS, eod, False))
     backend = _from_json(path)
     backend.encode_special_tokens = True  # As plain text, the same as from Meta's file.
     return _wrapped(config, path, _HuggingFace(backend, _named_eod(backend, path, eod), False))
@@ -177,6 +171,7 @@ def llama3(config: TokenizerConfig) -> Tokenizer:
 
 def qwen(config: TokenizerConfig) -> Tokenizer:
     eod = _QWEN_SPECIALS[0]
+    merges: Path | None
     if config.vocab_file and config.merge_file:
         path, merges = Path(config.vocab_file), Path(config.merge_file)
     else:
@@ -189,17 +184,18 @@ def qwen(config: TokenizerConfig) -> Tokenizer:
         backend = _from_json(path)
         return _wrapped(config, path, _HuggingFace(backend, _named_eod(backend, path, eod), False))
     specials = _QWEN_SPECIALS + _QWEN_EXTRAS
-    return _wrapped(config, path, _Tiktoken(path, _QWEN_PATTERN, specials, eod, True))
+    return _wrapped(config, path, _Tiktoken(path, QWEN_PATTERN, specials, eod, True))
 
 
 def _qwen_from_vocabulary(vocabulary: Path, merges: Path) -> tokenizers.Tokenizer:
     lines = merges.read_text("utf-8-sig").split("\n")
-    pairs = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    split = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    pairs = [(left, right) for left, right in split]
     backend = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary.read_text("utf-8-sig")), pairs))
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(_QWEN_PATTERN), "isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

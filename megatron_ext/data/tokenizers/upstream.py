@@ -11,6 +11,7 @@ from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
+from megatron_ext.data.tokenizers.batches import batch_encoder
 
 # Upstream builds these by downloading a model's tokenizer, even when it is given the files.
 _HUGGING_FACE_CONFIGS: dict[str, dict[str, Any]] = {
@@ -58,9 +59,4 @@ def _batch_encoder(library: Any) -> BatchEncoder | None:
         return None
     # A call through transformers clears what tokenizer.json says about padding and truncation.
     library.text_to_ids("")
-
-    def encode(texts: list[str]) -> list[list[int]]:
-        special = library.include_special_tokens
-        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=special)]
-
-    return encode
+    return batch_encoder(backend, library.include_special_tokens)
