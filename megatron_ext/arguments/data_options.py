@@ -72,3 +72,17 @@ class TokenizerTrainingOptions(Options):
 
     overwrite: bool = False
     """Replace a tokenizer that is already in the folder."""
+
+
+@dataclass
+class InspectOptions(Options):
+    """What to show."""
+
+    data_path: list[str] = field(default_factory=list)
+    """The corpora's prefixes. If they come first, this flag can be left out."""
+
+    samples: int = 3
+    """How many documents to show, spread evenly over each corpus."""
+
+    sample_tokens: int = 64
+    """How many tokens to show of each."""

@@ -5,7 +5,7 @@ from typing import Any
 
 _MODEL = ("tokenizer_model",)
 # The alternatives of each type that takes anything but --tokenizer-model.
-_ALTERNATIVES = {
+_ALTERNATIVES: dict[str, list[tuple[str, ...]]] = {
     "GPT2BPETokenizer": [("vocab_file", "merge_file")],
     "BertWordPieceLowerCase": [("vocab_file",)],
     "BertWordPieceCase": [("vocab_file",)],

@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a GPT with Megatron-LM's flags",
     "check": "find what is wrong with a command before it is queued",
     "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
+    "inspect": "show what a tokenized corpus holds",
     "train-tokenizer": "train a SentencePiece or byte-level BPE tokenizer on a corpus",
 }
 

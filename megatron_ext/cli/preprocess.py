@@ -81,6 +81,7 @@ def _read_job(argv: list[str]) -> Job:
         tokenizer = build_tokenizer(config, args.eod_token)
     if problems:
         raise UsageError(*problems)
+    command.notices += [f"{path} is empty." for path in files if not path.stat().st_size]
     print_notices(command.notices)
     reading, options = InputOptions.from_args(args), PreprocessOptions.from_args(args)
     return Job(files, reading, options, tokenizer, tokenizer_files(config))

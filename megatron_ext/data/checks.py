@@ -1,6 +1,6 @@
 """Corpora held against the tokenizer, the vocabulary and the splits, before a model is built."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
@@ -12,11 +12,15 @@ from megatron_ext.data.tokenizers.base import Tokenizer
 SCAN_BYTES = 2**28
 
 
-def other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[str]:
+def has_other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> bool:
     made = corpus.metadata
     if made is None or made.tokenizer_fingerprint is None or not tokenizer.reads_text:
-        return
-    if tokenizer.fingerprint(made.largest_id) != made.tokenizer_fingerprint:
+        return False
+    return tokenizer.fingerprint(made.largest_id) != made.tokenizer_fingerprint
+
+
+def other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[str]:
+    if (made := corpus.metadata) and has_other_tokenizer(corpus, tokenizer):
         files = " and ".join(made.tokenizer_files.values())
         yield (
             f"{corpus.prefix} was made with another tokenizer: {made.tokenizer_type} from {files}. "
@@ -49,6 +53,22 @@ def missing_document_ends(
             yield (
                 f"{corpus.prefix} ends documents with id {made.eod}, and this run looks for "
                 f"{tokenizer.eod}. Pass --eod-token {made.eod}."
+            )
+
+
+def weights_without_a_length(
+    dataset: GPTDatasetConfig, samples: Sequence[int | None]
+) -> Iterator[str]:
+    """Weights divide a number of samples, and a split that is read in full has none."""
+    for index, (split, wanted) in enumerate(zip(SPLITS, samples, strict=True)):
+        blend = dataset.blend or (dataset.blend_per_split or [None] * 3)[index]
+        if wanted is not None or not blend or blend[1] is None:
+            continue
+        kept_apart = split == "validation" and dataset.multiple_validation_sets
+        if dataset.blend or (len(blend[0]) > 1 and not kept_apart):
+            yield (
+                f"the {split} split is read in full, so its blend can have no weights. Give each "
+                "split its own list: --train-data-path, --valid-data-path."
             )
 
 

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import re
 import struct
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import get_type_hints
 
 import numpy as np
 from megatron.core.datasets.indexed_dataset import DType
@@ -19,6 +21,7 @@ INDEX_HEADER = struct.Struct("<9sQBQQ")
 METADATA_VERSION = 1
 
 _BLOCK_BYTES = 2**16
+_BLOCK_ENTRIES = _BLOCK_BYTES // 8
 _FINGERPRINT_BLOCKS = 64
 
 
@@ -38,14 +41,21 @@ class Metadata:
     skipped_records: int
     version: int = METADATA_VERSION
 
+    def __post_init__(self) -> None:
+        for name, kind in get_type_hints(Metadata).items():
+            if not isinstance(getattr(self, name), dict if name == "tokenizer_files" else kind):
+                raise TypeError(name)
+        if not all(isinstance(path, str) for path in self.tokenizer_files.values()):
+            raise TypeError("tokenizer_files")
+
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"
 
 
 def without_suffix(prefix: str) -> str:
-    """A prefix, given as it is or as one of its two files."""
+    """A prefix, given as it is or as one of its files."""
     is_prefix = os.path.exists(f"{prefix}.idx")
-    return prefix[:-4] if prefix.endswith((".bin", ".idx")) and not is_prefix else prefix
+    return prefix if is_prefix else re.sub(r"\.(bin|idx|meta\.json)$", "", prefix)
 
 
 def index_fingerprint(path: Path) -> str:
@@ -58,6 +68,12 @@ def index_fingerprint(path: Path) -> str:
             file.seek(start)
             digest.update(file.read(_BLOCK_BYTES))
     return digest.hexdigest()[:32]
+
+
+def _spread_blocks(entries: int) -> list[slice]:
+    """All of a small array, and even samples of a large one. Neighbours share an entry."""
+    stride = max(_BLOCK_ENTRIES, entries // _FINGERPRINT_BLOCKS)
+    return [slice(start, start + _BLOCK_ENTRIES + 1) for start in range(0, entries, stride)]
 
 
 class Corpus:
@@ -103,10 +119,23 @@ class Corpus:
             index, np.int64, sequences, INDEX_HEADER.size + 4 * sequences
         )
         self.document_bounds = np.frombuffer(index, np.int64, bounds, needed - 8 * bounds)
+        if not self._adds_up():
+            raise self._damaged(f"the entries of {self.idx} do not add up")
         self.tokens = self.tokens_before(sequences)
         needed, size = self.tokens * self.dtype.itemsize, self.bin.stat().st_size
         if size != needed:
             raise self._damaged(f"{self.bin} has {size:,} bytes, and its index says {needed:,}")
+
+    def _adds_up(self) -> bool:
+        """Each sequence starts where the last ended, and documents cover them all in order."""
+        bounds, sequences = self.document_bounds, len(self.lengths)
+        if not len(bounds) or bounds[0] or bounds[-1] != sequences or self._pointers[:1].any():
+            return False
+        for block in _spread_blocks(sequences):
+            sizes = self.lengths[block].astype(np.int64) * self.dtype.itemsize
+            if sizes.min() < 0 or (np.diff(self._pointers[block]) != sizes[:-1]).any():
+                return False
+        return all((np.diff(bounds[block]) >= 0).all() for block in _spread_blocks(len(bounds)))
 
     def _damaged(self, finding: str) -> UsageError:
         return UsageError(f"{finding}. It is damaged or incomplete: copy or preprocess it again.")
@@ -120,6 +149,14 @@ class Corpus:
             return 0
         last = sequence - 1
         return int(self._pointers[last]) // self.dtype.itemsize + int(self.lengths[last])
+
+    def document_starts(self, first: int, count: int) -> np.ndarray:
+        """In tokens. The corpus's end counts as the start of one more document."""
+        sequences = self.document_bounds[first : first + count]
+        inside = sequences < len(self.lengths)
+        starts = np.full(len(sequences), self.tokens, np.int64)
+        starts[inside] = self._pointers[sequences[inside]] // self.dtype.itemsize
+        return starts
 
     def read(self, start: int, count: int) -> np.ndarray:
         return np.fromfile(self.bin, self.dtype, count, offset=start * self.dtype.itemsize)

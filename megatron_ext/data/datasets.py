@@ -1,4 +1,4 @@
-"""Upstream's GPT datasets, less two ways in which they go silently wrong."""
+"""Upstream's GPT datasets, less three ways in which they go wrong."""
 
 import functools
 import hashlib
@@ -24,6 +24,20 @@ class _Guarded(GPTDataset):
         if not asked_for_it:
             # No token is this, so only real padding is masked, and never text with the pad's id.
             self._pad_token_id = _PAD_TOKEN_ID
+
+    def __len__(self) -> int:
+        """A blend rounds each corpus's share up, and so can draw a few samples more than it built.
+
+        Those few start another pass. Every blend that upstream can build keeps its order.
+        """
+        config = self.config
+        blend = config.blend or config.blend_per_split[self.index_split.value]
+        if not self.num_samples or len(blend[0]) == 1:
+            return super().__len__()
+        return max(super().__len__(), self.num_samples + len(blend[0]))
+
+    def __getitem__(self, index: int | None) -> Any:
+        return super().__getitem__(index and index % super().__len__())
 
     def _build_document_sample_shuffle_indices(self) -> Any:
         """Upstream keys its cache on the path alone, and serves it after the corpus has changed."""

@@ -42,7 +42,7 @@ class Encoder:
     tokenizer: Tokenizer
     options: InputOptions
     eod: int | None
-    """Appended to each document, unless it is `None`."""
+    """Ends each document, unless it is `None`."""
     dtype: type
 
     def __call__(self, batch: RawBatch) -> EncodedBatch:
@@ -73,9 +73,12 @@ class Encoder:
         sentences = iter(self.tokenizer.encode_batch([text for each in documents for text in each]))
         sequences: list[Sequence[int]] = []
         counts = []
+        brings_its_own = self.tokenizer.appends_eod()
         for document in documents:
             kept = [ids for ids in itertools.islice(sentences, len(document)) if len(ids)]
             if kept and self.eod is not None:
+                if brings_its_own:  # After every sentence, and a document is to have one.
+                    kept = [ids[:-1] for ids in kept if len(ids) > 1] or [[]]
                 kept[-1] = [*kept[-1], self.eod]
             sequences += kept
             counts.append(len(kept))

@@ -82,7 +82,7 @@ def preprocess(job: Job, report: Callable[[Progress, int], None]) -> Progress:
         raise UsageError(
             "--append-eod: this tokenizer has no end-of-text token. Name one with --eod-token."
         )
-    eod = tokenizer.eod if job.options.append_eod and not tokenizer.appends_eod() else None
+    eod = tokenizer.eod if job.options.append_eod else None
     folder = Path(f"{job.options.output_prefix}.partial")
     try:
         with _claimed(folder):

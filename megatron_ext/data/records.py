@@ -32,6 +32,8 @@ def parse_record(record: Any, form: str, options: InputOptions) -> list[Document
     if form == "text":
         if len(options.json_keys) > 1:
             raise UsageError("plain text has no keys. Give --json-keys one name, for the output.")
+        if "\0" in record:
+            raise InvalidRecord("it holds a zero byte, so this is not plain text.")
         return [_document(record, "the text")]
     fields = record if form == "parquet" else _json_object(record)
     for key in options.json_keys:

@@ -4,6 +4,7 @@ import codecs
 import glob
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,9 @@ _FORMATS = {
     ".parquet": "parquet",
 }
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
-_OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh91AY": "bzip2", b"\xfd7zXZ": "xz"}
+_TABLES = {".csv", ".tsv", ".arrow"}
+_JSON_OPENING = re.compile(r'[\ufeff\s]*(\[\s*)?\{\s*"')
+_OTHER_ARCHIVES = {rb"PK\x03\x04": "zip", rb"BZh\d1AY": "bzip2", rb"\xfd7zXZ": "xz"}
 # UTF-32's marks begin with UTF-16's, so they come first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -107,15 +110,30 @@ def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tupl
     stream = _decompressed(path, file)
     head = stream.peek(4096)[:4096]
     encoding = _encoding(head)
-    if form is None:
-        opening = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
-        form = "jsonl" if opening.startswith("{") else "text"
+    if options.input_format == "auto" or form is None:
+        form = _format_by_content(path, form, head.decode(encoding, "ignore"))
     # Bad bytes become surrogates, so that the record that holds them can be named and skipped.
     errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
     lines = _lines(io.TextIOWrapper(stream, encoding, errors), options.record_limit)
     if form == "text" and options.text_unit != "line":
         return form, _joined(lines, options)
     return form, ((number, line, len(line)) for number, line in lines if line.strip())
+
+
+def _format_by_content(path: Path, by_name: str | None, head: str) -> str:
+    """Anything can be tokenized as plain text, so a wrong guess would never show."""
+    is_json = bool(_JSON_OPENING.match(head))
+    if by_name == "text" and is_json:
+        raise UsageError(
+            f"{path} is named as plain text, and begins like JSON. Say which it is with "
+            "--input-format jsonl or --input-format text."
+        )
+    if by_name is None and _TABLES & {suffix.lower() for suffix in path.suffixes}:
+        raise UsageError(
+            f"{path} is a table. Convert it to JSONL or Parquet, or pass --input-format text to "
+            "take each line as it is."
+        )
+    return by_name or ("jsonl" if is_json else "text")
 
 
 def _decompressed(path: Path, file: io.BufferedReader) -> io.BufferedReader:
@@ -126,7 +144,7 @@ def _decompressed(path: Path, file: io.BufferedReader) -> io.BufferedReader:
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
         return io.BufferedReader(_ZstdStream(file))
     for magic, name in _OTHER_ARCHIVES.items():
-        if head.startswith(magic):
+        if re.match(magic, head):
             raise UsageError(f"{path} is a {name} file. Unpack it, or use gzip or zstd.")
     return file
 
@@ -177,6 +195,8 @@ def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str]]:
         rest = line
         while len(line) > limit and rest and not rest.endswith("\n"):
             rest = text.readline(BATCH_CHARACTERS)
+        if len(line) > limit + 1:
+            line = "?" * len(line)  # Only its length matters now, and it must not pass for blank.
         # Any line can start with a mark, if files were concatenated.
         yield number, line.removesuffix("\n").removeprefix("\ufeff")
 

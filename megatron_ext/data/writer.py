@@ -67,11 +67,12 @@ class CorpusWriter:
         """`describe` takes the fingerprint of the finished index."""
         self.sync()
         index = self._write_index()
-        metadata = describe(index_fingerprint(index))
+        record = self.stem.with_suffix(".meta")
+        write_atomically(record, describe(index_fingerprint(index)).to_bytes())
         # The index goes first and comes last: without it, nothing passes for a corpus.
         Path(f"{prefix}.idx").unlink(missing_ok=True)
         self.stem.with_suffix(".tokens").replace(f"{prefix}.bin")
-        write_atomically(Path(f"{prefix}.meta.json"), metadata.to_bytes())
+        record.replace(f"{prefix}.meta.json")
         index.replace(f"{prefix}.idx")
 
     def _write_index(self) -> Path:

@@ -118,6 +118,7 @@ def _check_corpora(
         final.train, final.validation, phase_transition_iterations=None, iteration=0
     )
     shares = list(blends.shares(dataset, corpora, samples))
+    problems += checks.weights_without_a_length(dataset, samples)
     problems += checks.unfillable_splits(dataset, corpora, shares)
     if not args.skip_train and not any(share.split == "training" for share in shares):
         problems.append("there is no training data. Check --split, or give --train-data-path.")

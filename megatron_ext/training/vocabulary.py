@@ -45,6 +45,12 @@ def settle_vocabulary(
             f"the vocabulary is padded to {rows} rows here, and to {alone} without tensor "
             "parallelism, which shifts the loss slightly. --padded-vocab-size fixes one size."
         )
+    is_computed = stored_rows is None and args.padded_vocab_size is None
+    if is_computed and args.extra_vocab_size:
+        command.notices.append(
+            f"the embedding has {rows} rows: {tokens} tokens and {args.extra_vocab_size} extra, "
+            "rounded up. Forks of Megatron count differently; --padded-vocab-size sets the size."
+        )
     if rows % ranks:
         raise UsageError(
             f"{rows} embedding rows cannot be split among {ranks} tensor-parallel ranks."

@@ -43,7 +43,9 @@ class Tokenizer:
 
     def appends_eod(self) -> bool:
         """Whether each encoding already ends in the end-of-document token."""
-        return self.reads_text and self.inner.tokenize("a")[-1:] == [self.eod]
+        # The empty text alone would mistake a leading token for it, and "a" alone its own id.
+        endings = (list(self.inner.tokenize(text))[-1:] for text in ("", "a"))
+        return self.reads_text and all(ending == [self.eod] for ending in endings)
 
     def fingerprint(self, largest_id: int) -> str:
         """A digest of what the ids up to `largest_id` mean, whatever files they were read from."""
