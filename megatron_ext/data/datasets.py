@@ -10,11 +10,13 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, MockGPTDataset
 from megatron.core.datasets.megatron_dataset import _PAD_TOKEN_ID
 
 from megatron_ext.data.corpus import index_fingerprint
+from megatron_ext.errors import UsageError
 
 
 class _Guarded(GPTDataset):
     num_samples: int | None
     unique_description: str
+    unique_description_hash: str
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -33,24 +35,39 @@ class _Guarded(GPTDataset):
         config = self.config
         blend = config.blend or config.blend_per_split[self.index_split.value]
         if not self.num_samples or len(blend[0]) == 1:
-            return super().__len__()
-        return max(super().__len__(), self.num_samples + len(blend[0]))
+            return self._built_samples
+        return max(self._built_samples, self.num_samples + len(blend[0]))
 
     def __getitem__(self, index: int | None) -> Any:
-        return super().__getitem__(index and index % super().__len__())
+        return super().__getitem__(index and index % self._built_samples)
+
+    @functools.cached_property
+    def _built_samples(self) -> int:
+        return super().__len__()  # With deferred indices, each call adds up all the documents.
 
     def _build_document_sample_shuffle_indices(self) -> Any:
         """Upstream keys its cache on the path alone, and serves it after the corpus has changed."""
         config, index = self.config, Path(f"{self.dataset_path}.idx")
-        is_prebuilt = config.fast_cache_load or config.defer_npy_index_mmap
-        if index.exists() and not is_prebuilt:
+        only_loads = config.fast_cache_load or config.defer_npy_index_mmap
+        # A cache that upstream's own tools built in advance has upstream's key.
+        if index.exists() and not (only_loads and self._is_cached()):
             self.unique_identifiers["index_fingerprint"] = index_fingerprint(index)
             self.unique_description = json.dumps(
                 self.unique_identifiers, indent=4, default=lambda part: part.unique_identifiers
             )
             digest = hashlib.md5(self.unique_description.encode(), usedforsecurity=False)
             self.unique_description_hash = digest.hexdigest()
+            if only_loads and not self._is_cached():
+                raise UsageError(
+                    f"{config.path_to_cache} has no index for {self.dataset_path} as it is now. "
+                    "Build it by starting once without --dataloader-fast-cache-load and "
+                    "--dataloader-defer-npy-index-mmap."
+                )
         return super()._build_document_sample_shuffle_indices()
+
+    def _is_cached(self) -> bool:
+        name = f"{self.unique_description_hash}-{type(self).__name__}-{self.index_split.name}"
+        return Path(self.config.path_to_cache, f"{name}-shuffle_index.npy").exists()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron_ext.data.blends import shares
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.datasets import guarded
+from megatron_ext.errors import UsageError
 from tests.data.samples import END, hugging_face, load, write_variant
 from tests.harness.corpora import write_documents
 
@@ -23,7 +24,7 @@ def config_of(prefixes, weights=None, split="100,0,0", tokenizer=None, **more):
     return GPTDatasetConfig(
         random_seed=0,
         sequence_length=LENGTH,
-        blend=(prefixes, weights),
+        blend=prefixes and (prefixes, weights),
         split=split,
         tokenizer=tokenizer or load("--tokenizer-type NullTokenizer --vocab-size 5000"),
         reset_position_ids=False,
@@ -49,6 +50,24 @@ def test_a_corpus_regenerated_under_its_cache(tmp_path):
     assert largest_seen(OURS, 100) == largest_seen(GPTDataset, 100) == 99
     assert largest_seen(OURS, 1000) == 999
     assert largest_seen(GPTDataset, 1000) == 99, "upstream no longer serves a stale cache"
+
+
+@pytest.mark.parametrize("option", ["fast_cache_load", "defer_npy_index_mmap"])
+def test_a_cache_built_in_advance(option, tmp_path):
+    prefixes = [write_documents(tmp_path / name, [[1, 2, 3], [4, 5]] * 9) for name in "ab"]
+
+    def samples(kind, cache, **more):
+        blends = [(prefixes, [1, 2]), None, None]
+        config = config_of(
+            None, split=None, blend_per_split=blends, path_to_cache=str(tmp_path / cache), **more
+        )
+        return tokens_of(build(kind, config, 20)[0])
+
+    for builder, cache in [(GPTDataset, "theirs"), (OURS, "ours")]:
+        assert samples(builder, cache) == samples(OURS, cache, **{option: True})
+    write_documents(prefixes[0], [[1, 2, 3]] * 50)
+    with pytest.raises(UsageError, match="has no index for"):
+        samples(OURS, "ours", **{option: True})
 
 
 @pytest.mark.parametrize("pad", ["!", END])
