@@ -111,9 +111,13 @@ def run_side(options: argparse.Namespace) -> None:
 
 
 def megabytes_held(process: int) -> float:
-    """By a process and its descendants. Pages that they share are counted once."""
+    """By a process and its descendants. Pages that they share are counted once.
+
+    Mapped libraries are left out, since their share depends on what else is running.
+    """
     with suppress(OSError, IndexError):  # It has just ended.
-        kilobytes = Path(f"/proc/{process}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]
+        summary = Path(f"/proc/{process}/smaps_rollup").read_text()
+        kilobytes = summary.split("Pss_Anon:")[1].split()[0]
         lists = Path(f"/proc/{process}/task").glob("*/children")
         children = [int(child) for path in lists for child in path.read_text().split()]
         return int(kilobytes) * 1024 / 1e6 + sum(map(megabytes_held, children))

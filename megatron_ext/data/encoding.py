@@ -1,5 +1,6 @@
 """Tokenizing batches of records on several cores, in order and in bounded memory."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -94,6 +95,7 @@ _worker_encoder: Encoder
 def _start_worker(encoder: Encoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
+    gc.freeze()  # A collection would touch, and so copy, all that is shared with the parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
