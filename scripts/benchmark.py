@@ -33,18 +33,26 @@ def measure(shape_name: str, index: int, options: argparse.Namespace) -> dict[st
         command += [f"--side={index}", f"--result={result}"]
         finished = subprocess.run(command, capture_output=True, text=True)
         if finished.returncode:
-            sys.exit(f"{finished.stdout}{finished.stderr}\n{' '.join(command)} failed")
+            print(f"{finished.stdout}{finished.stderr}", file=sys.stderr)
+            return {}
         return json.loads(result.read_text())
 
 
-def compare(shape_name: str, rate: float, options: argparse.Namespace) -> None:
+def compare(shape_name: str, rate: float, options: argparse.Namespace) -> bool:
+    """Print the shape's table, and return whether every side ran."""
     sides = sides_of(shape_name)
     # Sides take turns, so that a slow spell of the machine does not fall on one of them.
     rounds = [
         [measure(shape_name, index, options) for index in range(len(sides))]
         for _ in range(options.rounds)
     ]
-    by_side = list(zip(*rounds, strict=True))
+    results = dict(zip(sides, zip(*rounds, strict=True), strict=True))
+    if failed := [side for side, runs in results.items() if not all(runs)]:
+        print(f"\n{shape_name}: failed on {', '.join(side.name for side in failed)}")
+    if sides[0] in failed:
+        return False
+    sides = [side for side in sides if side not in failed]
+    by_side = [results[side] for side in sides]
     seconds = [statistics.median(s for run in runs for s in run["seconds"]) for runs in by_side]
     peaks = [statistics.median(run["peak_bytes"] for run in runs) for runs in by_side]
     # Ranks on a CPU share the cores that the rate was measured on. On GPUs each has its own.
@@ -55,13 +63,14 @@ def compare(shape_name: str, rate: float, options: argparse.Namespace) -> None:
         f"| side | s per step | {first} is faster by | peak MB | {first}'s share of that "
         "| activations MB | share of GEMM rate | threads | allocator |\n" + "| --- " * 9 + "|"
     )
-    for side, step, peak, run in zip(sides, seconds, peaks, rounds[0], strict=True):
+    for side, step, peak, (run, *_) in zip(sides, seconds, peaks, by_side, strict=True):
         print(
             f"| {side.name} | {step:.3f} | {step / seconds[0]:.2f}x | {peak / 1e6:.0f} "
             f"| {peaks[0] / peak:.2f} | {run['activation_bytes'] / 1e6:.1f} "
             f"| {flops / step / rate:.0%} | {run['threads']} | {run['allocator']} |",
             flush=True,
         )
+    return not failed
 
 
 def main() -> None:
@@ -89,11 +98,13 @@ def main() -> None:
     rate = gemm_rate()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(f"{device}, torch {torch.__version__}, bf16 GEMM rate {rate / 1e9:.0f} GFLOP/s")
+    all_ran = True
     for name in options.shapes or SHAPES:
         if DEVICE == "cuda" and SHAPES[name].processes > torch.cuda.device_count():
             print(f"\n{name}: skipped, it needs {SHAPES[name].processes} GPUs")
         else:
-            compare(name, rate, options)
+            all_ran &= compare(name, rate, options)
+    sys.exit(not all_ran)
 
 
 if __name__ == "__main__":

@@ -63,3 +63,5 @@ def apply_checkpoint_args(command: Command) -> None:
     for dest, value in vars(restored).items():
         if value != getattr(args, dest, None) and not command.has_say(dest):
             command.choose(dest, value, CHECKPOINT)
+    # The values are settings now. Read again, the checkpoint would undo a switch that is off.
+    command.settings.pop("use_checkpoint_args", None)

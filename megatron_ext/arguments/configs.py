@@ -20,6 +20,18 @@ _VARIABLES = "vars"
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+_SAME_SETTING = [
+    ("position_embedding_type", "use_rotary_position_embeddings"),
+    ("recompute_granularity", "recompute_activations"),
+    ("mtp_num_layers", "num_nextn_predict_layers"),
+    ("mtp_loss_scaling_factor", "mtp_loss_scale"),
+]
+_PER_SPLIT_DATA = (
+    "train_data_path",
+    "valid_data_path",
+    "test_data_path",
+    "per_split_data_args_path",
+)
 # Flags whose one value is a list in a syntax of its own.
 _COMMA_LISTS = ("split", "window_size", "phase_transition_iterations")
 _BRACKET_LISTS = (
@@ -80,6 +92,9 @@ class _Merged:
         if path[0] == _VARIABLES and len(path) > 1:
             return ".".join(path)
         action, _ = self._lookup(path[-1])
+        fate = FATES.get("--" + path[-1].lstrip("-").replace("_", "-"))
+        if action is None and fate and fate.kind == "renamed":
+            action, _ = self._lookup(fate.text.split()[0])
         return action.dest if action else path[-1].lstrip("-").replace("-", "_")
 
     def _add(self, layer: list[Entry]) -> None:
@@ -97,13 +112,21 @@ class _Merged:
 
     def _displace(self, dest: str) -> None:
         """A later choice replaces its rivals too: `--fp16` beats a file's `bf16: true`."""
-        for group in EXCLUSIVE:
+        for group in (*EXCLUSIVE, *_SAME_SETTING):
             for rival in group if dest in group else ():
                 if rival != dest:
                     self.entries.pop(rival, None)
+        if dest in _PER_SPLIT_DATA:
+            for rival in ("split", "mock_data", "data_path", "data_args_path"):
+                self.entries.pop(rival, None)
 
     def settings(self) -> Iterator[Setting]:
-        values = {slot: entry.value for slot, entry in self.entries.items()} | self.typed
+        values: dict[str, Value] = {
+            dest: str(action.default)
+            for dest, action in self.command.actions.items()
+            if isinstance(action.default, int | float | str)
+        }
+        values |= {slot: entry.value for slot, entry in self.entries.items()} | self.typed
 
         def slot_of(name: str) -> str | None:
             path = tuple(name.lstrip(".").split("."))
@@ -129,7 +152,12 @@ class _Merged:
         if action is None:
             return _unknown(entry, value)
         if value is None or value == []:
+            self.command.pinned.add(action.dest)
             return None
+        if action.type is str and str(value).lower() in ("none", "false") and not action.choices:
+            self.command.notices.append(
+                f"{entry.source}: {entry.path[-1]} is the text {value!r}. null means no value."
+            )
         if action.dest in ("config", "yaml_cfg", "help"):
             raise UsageError("this is not a setting. To build on another file, use extends.")
         flag = action.option_strings[0] if action.option_strings else ""
@@ -147,10 +175,11 @@ def _unknown(entry: Entry, value: Value) -> Setting | None:
     """Left to the parser, which knows the older flags and suggests the nearest."""
     flag = "--" + entry.path[-1].lstrip("-").replace("_", "-")
     words = value if isinstance(value, list) else [] if value is None else [value]
-    is_off = value is None or (not isinstance(value, list) and value.lower() in ("false", "no"))
-    if is_off and flag in FATES:
+    is_on = _BOOLEANS.get(str(value).lower())
+    # A key with nothing under it may be a section whose lines are commented out.
+    if value is None or (is_on is False and flag in FATES):
         return None
-    is_on = not isinstance(value, list) and str(value).lower() in ("true", "yes")
+    is_on = is_on and (value != "1" or "{}" not in getattr(FATES.get(flag), "text", "{}"))
     return Setting(flag, () if is_on else tuple(words), entry.source)
 
 

@@ -115,7 +115,7 @@ _NEVER_READ = """
     output_bert_embeddings inference_dynamic_ inference_max_ inprocess_ rl_ grpo_ langrl_ dino_
     num_classes img_ num_channels patch_dim classes_fraction data_per_class_fraction head_lr_mult
     vision_backbone_type swin_backbone_type mask_type mask_factor iter_per_epoch
-    deprecated_use_mcore_models
+    deprecated_use_mcore_models use_dist_ckpt_deprecated dist_ckpt_format_deprecated
 """
 
 

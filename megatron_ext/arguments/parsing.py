@@ -13,7 +13,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.configs import settings_from_configs
 from megatron_ext.arguments.history import Fate, fate_of
 from megatron_ext.arguments.parser import ArgumentsProvider, build_parser
-from megatron_ext.arguments.ranks import fill_in_ranks
+from megatron_ext.arguments.ranks import fill_in_ranks, require_numbers
 from megatron_ext.arguments.releases import apply_release
 from megatron_ext.arguments.settings import Setting, split_words
 from megatron_ext.errors import UsageError
@@ -23,6 +23,7 @@ def read_command(
     argv: Sequence[str], provider: ArgumentsProvider | None = None, ignore_unknown: bool = False
 ) -> Command:
     """Parse `argv`. Mistakes are collected in the result's `problems`."""
+    require_numbers(os.environ)
     command = Command(build_parser(provider))
     words = split_words(argv, command.parser._option_string_actions)
     typed = list(_recognized(command, words, ignore_unknown))
@@ -144,7 +145,7 @@ def _parse(command: Command, settings: list[Setting], ignore_unknown: bool) -> N
 def _wrong_count(action: Action, setting: Setting, allow_more: bool) -> str | None:
     count = len(setting.values)
     wanted = 1 if action.nargs is None else action.nargs
-    if wanted == "+":
+    if wanted == "+" or (wanted == "*" and action.dest.endswith(("data_path", "spec"))):
         return None if count else "needs at least one value."
     if not isinstance(wanted, int) or count == wanted or (count > wanted and allow_more):
         return None

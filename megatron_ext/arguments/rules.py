@@ -29,6 +29,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         q_lora_rank kv_lora_rank v_head_dim tensorboard_log_interval rotary_base lr_decay_iters
         lr_decay_samples num_dataset_builder_threads distributed_timeout_minutes
         num_distributed_optimizer_instances moe_router_num_groups moe_router_group_topk
+        rotary_seq_len_interpolation_factor
         """,
     ),
     (
@@ -37,11 +38,16 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         """
         rank local_rank train_iters eval_iters eval_interval lr min_lr weight_decay clip_grad
         lr_warmup_iters lr_warmup_samples lr_warmup_init num_workers num_experts mtp_num_layers
-        num_nextn_predict_layers mtp_loss_scale extra_vocab_size
+        num_nextn_predict_layers mtp_loss_scale extra_vocab_size moe_aux_loss_coeff moe_z_loss_coeff
         mtp_loss_scaling_factor adam_eps exit_interval exit_duration_in_mins profile_step_start
         """,
     ),
-    ("above 0", lambda value: value > 0, "layernorm_epsilon init_method_std loss_scale"),
+    (
+        "above 0",
+        lambda value: value > 0,
+        "layernorm_epsilon init_method_std loss_scale rope_scaling_factor rotary_scaling_factor",
+    ),
+    ("at most 4,000,000,000", lambda value: value <= 4e9, "seed"),
     (
         "at least 0 and below 1",
         lambda value: 0 <= value < 1,
@@ -96,9 +102,13 @@ def out_of_range(command: Command) -> Iterator[str]:
     for description, allowed, dests in _RANGES:
         for dest in dests.split():
             value = getattr(command.args, dest, None)
-            if value is not None and not (math.isfinite(value) and allowed(value)):
+            values = value if isinstance(value, list) else [] if value is None else [value]
+            if not all(math.isfinite(each) and allowed(each) for each in values):
                 yield f"{command.spell(dest)} must be {description}."
                 setattr(command.args, dest, 1 if dest == "world_size" else command.default(dest))
+    if command.args.window_size is not None and len(command.args.window_size) != 2:
+        yield f"{command.spell('window_size')} must be LEFT,RIGHT, as in 4095,0."
+        command.args.window_size = None
     if (split := command.args.split) is not None:
         parts = [part for part in re.split(r"[\s,/]+", split) if part]
         numbers = all(re.fullmatch(r"\d+\.?\d*|\.\d+", part) for part in parts)
@@ -207,6 +217,7 @@ def indivisible(command: Command) -> Iterator[str]:
     if not spare and args.num_experts:
         expert_tp = "expert_tensor_parallel_size" if args.expert_tensor_parallel_size else tp
         yield from check("world_size", expert_tp, "expert_model_parallel_size", pp)
+        yield from check("moe_ffn_hidden_size", expert_tp)
 
 
 def impossible_schedule(command: Command, config: PretrainConfigContainer) -> Iterator[str]:

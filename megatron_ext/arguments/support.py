@@ -1,5 +1,6 @@
 """Features that the chosen layers lack. They are refused by name, never run wrongly."""
 
+import math
 from collections.abc import Iterator
 
 from megatron_ext.arguments.command import Command
@@ -20,6 +21,14 @@ _NOT_IN_LOCAL_LAYERS = """
     multi_latent_attention context_parallel_size dataloader_inter_document_masking sft
     recompute_mtp_norm recompute_mtp_layer
 """
+# These read the logits, or put off their gradient, inside the output layer.
+NEED_LOGITS = (
+    "logits_save_directory",
+    "logits_load_directory",
+    "defer_embedding_wgrad_compute",
+    "mtp_kl_loss_weight",
+    "tensor_metrics",
+)
 # Jobs that need another entry point than a GPT's.
 _NOT_A_GPT_RUN = """
     perform_rl_step vision_pretraining hybrid_layer_pattern hybrid_override_pattern
@@ -38,7 +47,7 @@ def unsupported(command: Command) -> Iterator[str]:
     if args.position_embedding_type in ("relative", "mrope"):
         yield f"{command.spell('position_embedding_type')} is not for text GPTs. Use rope."
 
-    if retro := among(" ".join(dest for dest in command.settings if dest.startswith("retro_"))):
+    if retro := [command.spell(dest) for dest in command.settings if dest.startswith("retro_")]:
         yield f"{', '.join(retro)}: Retro is not available in this release."
     for flag in among("apply_residual_connection_post_layernorm"):
         yield f"{flag} is ignored by megatron-core 0.21, which would train another model."
@@ -52,7 +61,7 @@ def unsupported(command: Command) -> Iterator[str]:
 
     if args.transformer_impl == "torch":
         lacking = among(_NOT_IN_TORCH_LAYERS)
-        if args.window_size and args.window_size[1] > 0:
+        if args.window_size and args.window_size[-1] > 0:
             lacking.append(f"{command.spell('window_size')}, which looks ahead,")
         for flag in lacking:
             yield (
@@ -92,6 +101,21 @@ def _odd_rotary_size(command: Command) -> Iterator[str]:
         yield f"rotary positions turn pairs of channels, so {flags} must be even."
 
 
+def _mtp_across_documents(command: Command) -> Iterator[str]:
+    """Only our own MTP loss knows where a mask's documents end."""
+    args = command.args
+    masks = ("reset_attention_mask", "dataloader_inter_document_masking", "sft")
+    mask = next(filter(command.changed, masks), None)
+    if not (args.mtp_num_layers and mask) or mtp_has_own_tables(args):
+        return
+    culprits = {"torch": list(filter(command.changed, NEED_LOGITS)), "local": ["transformer_impl"]}
+    for dest in culprits.get(args.transformer_impl, []):
+        yield (
+            f"with {command.spell(dest)}, MTP's targets would cross the documents that "
+            f"{command.flag(mask)} keeps apart. Leave one of them out."
+        )
+
+
 def _unsupported_combinations(command: Command) -> Iterator[str]:
     args = command.args
     if args.mtp_num_layers and args.position_embedding_type not in ("rope", "none"):
@@ -104,6 +128,7 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
         """
         for dest in filter(command.changed, need_one_head.split()):
             yield f"{command.spell(dest)} needs --share-mtp-embedding-and-output-weight."
+    yield from _mtp_across_documents(command)
     if args.multi_latent_attention and args.position_embedding_type == "yarn":
         yield "for latent attention with YaRN, use --position-embedding-type rope --rope-type yarn."
     whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
@@ -133,3 +158,7 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
         )
     if args.profile and args.profile_step_end <= args.profile_step_start:
         yield f"{command.spell('profile_step_end')} must be after --profile-step-start."
+    if args.profile and args.profile_step_start >= (args.train_iters or math.inf):
+        command.notices.append(f"the run ends before {command.spell('profile_step_start')}.")
+    if args.profile and min(args.profile_ranks, default=0) >= args.world_size:
+        yield f"{command.spell('profile_ranks')} names no rank of this job."

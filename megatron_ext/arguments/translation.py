@@ -2,6 +2,7 @@
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
+from megatron_ext.arguments.misfits import batch_unit
 
 
 def translate(command: Command, machine: Machine) -> None:
@@ -52,10 +53,7 @@ def _batch_size_ramp(command: Command) -> None:
     if not args.rampup_batch_size or args.step_batch_size_schedule:
         return
     (start, increment, samples), final = args.rampup_batch_size, args.global_batch_size
-    splitters = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
-    unit = (args.micro_batch_size or 1) * max(
-        1, args.world_size // splitters // args.context_parallel_size
-    )
+    unit = batch_unit(command)
     complaint = None
     if final is None:
         complaint = "it needs --global-batch-size, which is where it ends"
@@ -93,7 +91,7 @@ def _query_groups(command: Command) -> None:
         )
     is_idle = groups and groups.is_written and not args.group_query_attention
     if is_idle and args.num_query_groups != args.num_attention_heads:
-        if args.multi_latent_attention or command.given("group_query_attention"):
+        if args.multi_latent_attention or command.has_say("group_query_attention"):
             command.notices.append(f"{groups} has no effect without --group-query-attention.")
         else:
             args.group_query_attention = True
@@ -168,6 +166,11 @@ def _overlapped_linears(command: Command) -> None:
 def _attention_kernels(command: Command) -> None:
     args = command.args
     if args.transformer_impl != "torch":
+        if args.multi_latent_attention and args.qk_layernorm and not args.q_lora_rank:
+            command.notices.append(
+                "without --q-lora-rank, Transformer Engine adds a norm that DeepSeek's lacks. "
+                "--transformer-impl torch does not."
+            )
         return
     if command.changed("attention_backend"):
         command.notices.append(

@@ -36,6 +36,13 @@ def from_upstream_layout(command: Command, entries: list[Entry]) -> list[Entry]:
         new_key, value = _RENAMED.get(key, key), entry.value or None
         if key == "activation_func" and word not in (None, "gelu"):
             new_key, value = _ACTIVATIONS.get(str(word), f"activation_func {word}"), "true"
+        elif key == "activation_func" and word == "gelu":
+            kept += [
+                dataclasses.replace(entry, path=(other,), value="false")
+                for other in ("swiglu", "squared_relu")
+                if other not in values
+            ]
+            continue
         elif key == "init_method" and word == "xavier_uniform":
             new_key, value = "init_method_xavier_uniform", "true"
         elif key == "persist_layer_norm" and word is not None:

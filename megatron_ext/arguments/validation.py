@@ -17,6 +17,7 @@ from megatron_ext.arguments.effects import idle_flags
 from megatron_ext.arguments.hardware import cuda_environment, fit_to_machine
 from megatron_ext.arguments.idioms import read_old_idioms
 from megatron_ext.arguments.machine import Machine
+from megatron_ext.arguments.misfits import misfits
 from megatron_ext.arguments.resolved import resolved_settings
 from megatron_ext.arguments.settings import CALLER
 from megatron_ext.arguments.support import unsupported
@@ -43,7 +44,8 @@ def validate(
     command.problems += rules.misplaced_rank(command)
     fit_to_machine(command, machine)
     translate(command, machine)
-    for rule in (rules.missing_sizes, *more_rules, rules.conflicts, rules.indivisible, unsupported):
+    own_rules = (rules.conflicts, rules.indivisible, misfits, unsupported)
+    for rule in (rules.missing_sizes, *more_rules, *own_rules):
         command.problems += rule(command)
 
     command.notices += idle_flags(command)

@@ -33,9 +33,11 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
 
 
 def _gathering_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    def gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, **more: Any) -> Any:
+    def gather(
+        parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False
+    ) -> Any:
         if len({part.shape for part in parts}) == 1:
-            return all_gather(parts, own, group, **more)
+            return all_gather(parts, own, group, async_op)
         parts[dist.get_rank(group)].copy_(own)
         for rank, part in enumerate(parts):
             dist.broadcast(part, group=group, group_src=rank)

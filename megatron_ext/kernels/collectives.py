@@ -6,7 +6,9 @@ With W ranks, M tokens in all, and a weight of `[N, K]`:
 - `matmul_scatter` takes `[M, K]`, and returns this rank's `[M/W, N]` of the sum over ranks.
 """
 
+import functools
 import importlib
+import socket
 from typing import Protocol
 
 import torch
@@ -86,6 +88,14 @@ class SymmetricMemory:
         return operator(whole, weight.T, "sum", 0, self.group_name)
 
 
+@functools.cache
+def count_nodes(group: dist.ProcessGroup) -> int:
+    hosts = [None] * group.size()
+    dist.all_gather_object(hosts, socket.gethostname(), group)
+    return len(set(hosts))
+
+
 def torch_collectives(group: dist.ProcessGroup, device: torch.device) -> Collectives:
-    on_one_nodes_gpus = device.type == "cuda" and group.size() <= torch.cuda.device_count()
+    sees_its_peers = device.type == "cuda" and group.size() <= torch.cuda.device_count()
+    on_one_nodes_gpus = sees_its_peers and count_nodes(group) == 1
     return SymmetricMemory(group) if on_one_nodes_gpus else Ring(group)

@@ -5,10 +5,11 @@ import importlib
 import importlib.metadata
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor
+
+from megatron_ext.kernels.collectives import count_nodes
 
 
 class Flux:
@@ -18,7 +19,7 @@ class Flux:
         # 1.1 moved `transpose_weight` from AGKernel's constructor to its `forward`.
         self.is_1_0 = Version(version).release < (1, 1)
         self.group, self.transpose_weight = group, transpose_weight
-        self.nodes = max(1, group.size() // (torch.cuda.device_count() or group.size()))
+        self.nodes = count_nodes(group)
         self._operators: dict[tuple[Any, ...], Any] = {}
         self.flux.init_flux_shm(group)
 

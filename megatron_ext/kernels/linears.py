@@ -66,10 +66,12 @@ class _Overlapped:
     tp_group: dist.ProcessGroup
     sequence_parallel: bool
     is_expert: bool
+    explicit_expert_comm: bool
 
     @property
     def overlaps(self) -> bool:
-        return self.sequence_parallel and not self.is_expert
+        # An overlapped shared expert gathers and scatters by itself, as experts do.
+        return self.sequence_parallel and not (self.is_expert or self.explicit_expert_comm)
 
     def collectives(self, device: torch.device) -> Collectives:
         if self.flux_transposes_weight is None:

@@ -9,7 +9,12 @@ from megatron.core.pipeline_parallel.utils import is_pp_first_stage, is_pp_last_
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
-from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig, default_layer_spec
+from megatron.training.models.gpt import (
+    GPTModelBuilder,
+    GPTModelConfig,
+    default_layer_spec,
+    mtp_block_spec,
+)
 from megatron.training.vocab_utils import model_vocab_size
 
 from megatron_ext.kernels.backend import Kernels, TorchBackend
@@ -69,7 +74,9 @@ class GPTBuilder(GPTModelBuilder):
             backend = get_backend_from_config(config)
             decoder = model.transformer_layer_spec or default_layer_spec(model, vp_stage)
         depths = None
-        if config.mtp_num_layers and get_mtp_num_layers_to_build(config, vp_stage, stages.rank()):
+        if (model.kernels, model.mtp) == (Kernels(), MTPSettings()):
+            depths = mtp_block_spec(model, decoder, vp_stage=vp_stage, pp_rank=stages.rank())
+        elif config.mtp_num_layers and get_mtp_num_layers_to_build(config, vp_stage, stages.rank()):
             depths = mtp_spec(config, self._last_layer(backend), backend, model.mtp, vocab_size)
         return GPT(
             fused_loss=model.kernels.fused_loss,
@@ -92,5 +99,4 @@ class GPTBuilder(GPTModelBuilder):
         config = model.transformer
         if model.kernels.change_the_layers:
             return layer_spec(config, backend, config.num_layers - 1)
-        on_te = config.transformer_impl == "transformer_engine"
-        return get_gpt_decoder_layer_specs(config, on_te, qk_l2_norm=config.qk_l2_norm)[-1]
+        return get_gpt_decoder_layer_specs(config, True, qk_l2_norm=config.qk_l2_norm)[-1]

@@ -39,7 +39,8 @@ class GPT(GPTModel):
             self.output_layer.__class__ = LossHead
             if self.share_embeddings_and_output_weights:
                 # Or DDP drops the loss's gradient when the embedding fuses its own accumulation.
-                self.shared_embedding_or_output_weight().zero_out_wgrad = True
+                tied: Any = self.shared_embedding_or_output_weight()
+                tied.zero_out_wgrad = True
         if mtp.own_tables and self.post_process:
             self.mtp_heads = _Heads(self._new_head() for _ in range(self.config.mtp_num_layers))
         if self.mtp_process and not self.pre_process:
@@ -164,8 +165,9 @@ class _Heads(nn.ModuleList):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None
     ) -> dict[str, Any]:
-        shards = {}
-        for depth, head in enumerate(self):
+        shards: dict[str, Any] = {}
+        heads: list[Any] = list(self)
+        for depth, head in enumerate(heads):
             shards |= head.sharded_state_dict(f"{prefix}{depth}.", sharded_offsets, metadata)
             # As for the main head: the vocabulary's padding depends on the layout.
             shards[f"{prefix}{depth}.weight"].allow_shape_mismatch = True

@@ -14,7 +14,8 @@ from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES
-from megatron_ext.arguments.resolved import as_command_line, as_yaml
+from megatron_ext.arguments.resolved import as_command_line, as_yaml, resolved_settings
+from megatron_ext.arguments.rules import conflicts, out_of_range
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.blends import Share
 from megatron_ext.errors import UsageError
@@ -44,7 +45,7 @@ class CheckOptions(Options):
 class Findings:
     errors: list[str]
     notices: list[str] = field(default_factory=list)
-    values: dict[str, dict[str, object]] = field(default_factory=dict)
+    values: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By flag: each value that is not the default, and its source."""
     data: list[dict[str, Any]] = field(default_factory=list)
     """The tokens and epochs that each split draws from each corpus."""
@@ -95,6 +96,14 @@ def _judge(command: Command, options: CheckOptions) -> list[Share]:
             f"assuming a world size of {args.world_size}, the smallest that this layout allows. "
             "--world-size gives the real one."
         )
+    if options.skip_files and args.use_checkpoint_args and not args.num_layers:
+        command.problems += out_of_range(command)
+        command.problems += conflicts(command)
+        command.resolved = resolved_settings(command)
+        command.notices.append(
+            "the model is in the checkpoint, so --skip-files judges only ranges and conflicts."
+        )
+        return []
     if options.skip_files:
         _leave_files_closed(command)
     if args.fine_grained_activation_offloading and "NVTE_CPU_OFFLOAD_V1" not in os.environ:

@@ -32,6 +32,9 @@ _SHAPE_OF_LATENTS = "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_
 _MEANING = """
     position_embedding_type rotary_base rotary_percent rotary_interleaved use_rope_scaling
     layernorm_epsilon layernorm_zero_centered_gamma squared_relu window_size softmax_type
+    rope_scaling_factor rotary_seq_len_interpolation_factor rotary_scaling_factor mscale
+    mscale_all_dim qk_l2_norm moe_router_topk moe_router_score_function moe_router_pre_softmax
+    moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk no_rope_freq
 """
 # What the scheduler refuses to change, where the run config has it, and the flags behind it.
 _SCHEDULE = {
@@ -93,14 +96,22 @@ def _require_no_checkpoint(command: Command, dest: str) -> None:
     args, root = command.args, getattr(command.args, dest)
     is_one_step = root and Path(root).name.startswith("iter_") and os.path.isdir(root)
     hint = f" Give its parent folder, {Path(root).parent}, and --ckpt-step." if is_one_step else ""
-    insist = ["finetune", "pretrained_checkpoint", "ckpt_step", "exit_on_missing_checkpoint"]
-    if root and (hint or any(getattr(args, each) for each in insist)):
+    insist = "finetune pretrained_checkpoint ckpt_step exit_on_missing_checkpoint skip_train"
+    will_resume = root and args.save and os.path.realpath(root) == os.path.realpath(args.save)
+    is_folder = root and os.path.isdir(root)
+    holds_other_files = root and os.path.exists(root) and (not is_folder or os.listdir(root))
+    is_wrong = hint or (holds_other_files and not will_resume)
+    if root and (is_wrong or any(getattr(args, each) for each in insist.split())):
         raise UsageError(
             f"{command.spell(dest)}: no checkpoint there, so the run would start from random "
             f"weights.{hint}"
         )
     if args.finetune:
         raise UsageError("--finetune needs --load or --pretrained-checkpoint.")
+    if root and not will_resume:
+        command.notices.append(
+            f"{command.spell(dest)} holds no checkpoint, so the run starts from random weights."
+        )
 
 
 def mismatches(
@@ -202,6 +213,8 @@ def _other_optimizer(
                 "--use-checkpoint-opt-param-scheduler to keep the old."
             )
 
+    if (kind := stored.get("optimizer", {}).get("optimizer", args.optimizer)) != args.optimizer:
+        yield f"{checkpoint.folder} was saved with --optimizer {kind}. Pass --no-load-optim."
     was_sharded = stored.get("optimizer", {}).get("use_distributed_optimizer")
     if was_sharded is not None and was_sharded != config.optimizer.use_distributed_optimizer:
         yield (

@@ -9,6 +9,7 @@ from megatron.training.config import PretrainConfigContainer
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import mtp_has_own_tables
+from megatron_ext.arguments.support import NEED_LOGITS
 from megatron_ext.kernels.backend import Kernels
 from megatron_ext.kernels.host import missing_compiler
 from megatron_ext.kernels.tiled import beats_torch_kernel
@@ -27,14 +28,7 @@ def choose_kernels(args: Namespace, machine: Machine) -> Kernels:
     if args.transformer_impl not in ("torch", "transformer_engine"):
         return Kernels()
     ours = args.transformer_impl == "torch"
-    # These read the logits, or put off their gradient, inside the output layer.
-    needs_logits = (
-        args.logits_save_directory
-        or args.logits_load_directory
-        or args.defer_embedding_wgrad_compute
-        or args.mtp_kl_loss_weight
-        or args.tensor_metrics
-    )
+    needs_logits = any(getattr(args, dest) for dest in NEED_LOGITS)
     return Kernels(
         fused_attention=ours,
         tiled_attention=ours and args.device == "cpu" and args.compile and beats_torch_kernel(),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from megatron.core.utils import configure_nvtx_profiling
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import ProfilingConfig
 
@@ -17,7 +18,7 @@ class _Window(Callback):
 
     def __init__(self, config: ProfilingConfig) -> None:
         self.config = config
-        self.running = False
+        self.running = self.has_run = False
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         config, done = self.config, context.train_state.iteration
@@ -27,19 +28,26 @@ class _Window(Callback):
             and not self.running
             and config.profile_step_start <= done < config.profile_step_end
         ):
-            self.running = True
+            self.running = self.has_run = True
+            if config.nvtx_ranges:
+                configure_nvtx_profiling(True)
             self.start()
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
         if self.running and step >= self.config.profile_step_end:
-            self.running = False
-            self.stop(step)
+            self._close(step)
 
     def on_train_end(self, context: CallbackContext) -> None:
         if self.running:
-            self.running = False
-            self.stop(context.train_state.iteration)
+            self._close(context.train_state.iteration)
+        elif not self.has_run and dist.get_rank() == min(self.config.profile_ranks, default=0):
+            print("note: nothing was profiled: no step of this run was in the window.", flush=True)
+
+    def _close(self, step: int) -> None:
+        self.running = False
+        configure_nvtx_profiling(False)
+        self.stop(step)
 
     def start(self) -> None:
         raise NotImplementedError

@@ -86,6 +86,38 @@ def test_references_follow_typed_flags_and_the_environment(write, monkeypatch):
     assert args["wandb_project"] == "none"
 
 
+@pytest.mark.parametrize(
+    ("content", "flags", "dest", "value"),
+    [
+        (
+            "use_rotary_position_embeddings: true",
+            "--position-embedding-type none",
+            "use_rotary_position_embeddings",
+            False,
+        ),
+        (
+            "extends: deepseek-v3",
+            "--num-nextn-predict-layers 2 --mock-data",
+            "mtp_num_layers",
+            None,
+        ),
+        ("extends: llama3-8b", "--train-data-path a", "split", None),
+        ("use_custom_fsdp: 0", "", "use_megatron_fsdp", False),
+        ("use_custom_fsdp: 1", "", "use_megatron_fsdp", True),
+        (
+            "use_custom_fsdp: yes\nlater: {use_megatron_fsdp: false}",
+            "",
+            "use_megatron_fsdp",
+            False,
+        ),
+        ("extends: tiny\nactivation_func: gelu", "", "swiglu", False),
+        ("logging:\nnum_layers: ${tensor_model_parallel_size}", "", "num_layers", 1),
+    ],
+)
+def test_the_last_word_wins_under_any_spelling(content, flags, dest, value, write):
+    assert parsed("--yaml-cfg", write(content), *flags.split())[dest] == value
+
+
 @given(st.text("${}\\?:a. '\"", min_size=1, max_size=12))
 def test_escaped_text_means_itself(text):
     assert Interpolator({"key": escape(text)}, lambda _: None).resolve("key") == text
@@ -149,7 +181,8 @@ def test_each_recipe_passes_the_check(name):
     data = "" if name == "tiny" else "--data-path corpus"
     findings = judged(f"--config {name} {data}", base="--skip-files")
     assert findings.errors == []
-    assert [note for note in findings.notices if "assuming a world size" not in note] == []
+    expected = ("assuming a world size", "without --q-lora-rank")
+    assert [note for note in findings.notices if not note.startswith(expected)] == []
 
 
 def train_from(*words):
@@ -182,4 +215,5 @@ def test_a_file_beats_the_checkpoint_which_beats_the_default(ranks, write, tmp_p
     values = judged(f"--config {shlex.quote(run)} {flags} --hidden-dropout 0.5", base="").values
     assert values["--rotary-base"] == {"value": "5", "source": f"{run}:1"}
     assert values["--swiglu"] == {"value": True, "source": "checkpoint"}
+    assert "--use-checkpoint-args" not in values  # It would undo a file's `swiglu: false`.
     assert values["--hidden-dropout"] == {"value": "0.5", "source": "command line"}

@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from tests.harness.runs import DEEPSEEK, GPT2, LATENT, LLAMA, largest_difference, train
+from tests.harness.runs import (
+    DEEPSEEK,
+    GPT2,
+    LATENT,
+    LLAMA,
+    largest_difference,
+    train,
+    train_compiled,
+)
 
 TOLERANCE = 1e-4
 
@@ -102,7 +110,8 @@ class Matrix:
             (self.references[model],) = self.ranks.run(1, train, self.start(model))
         return self.references[model]
 
-    def difference(self, case, flags=""):
+    def difference(self, case, flags="", compiled=False):
         reference = self.reference(case.model)
-        records = self.ranks.run(case.processes, train, self.start(case.model), case.flags, flags)
+        run = train_compiled if compiled else train
+        records = self.ranks.run(case.processes, run, self.start(case.model), case.flags, flags)
         return largest_difference(records[-1], reference)

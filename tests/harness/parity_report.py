@@ -29,13 +29,16 @@ class Column:
     own_flags: str = ""
     """For the layout alone."""
     only_with: str = ""
+    never_with: tuple[str, ...] = ()
+    compiled: bool = False
 
     @property
     def tolerance(self):
         return BF16_TOLERANCE if "--bf16" in self.shared_flags else TOLERANCE
 
     def applies_to(self, case):
-        return self.only_with in f"{case.model} {case.flags}"
+        name = f"{case.model} {case.flags}"
+        return self.only_with in name and not any(word in name for word in self.never_with)
 
 
 TORCH = "--transformer-impl torch"
@@ -43,7 +46,15 @@ TORCH = "--transformer-impl torch"
 WIDE = "--bf16 --hidden-size 512 --ffn-hidden-size 1024 --init-method-std 0.02"
 COLUMNS = [
     Column("torch", "torch", TORCH),
-    Column("TE, bf16", "transformer_engine", "--bf16 --transformer-impl transformer_engine"),
+    Column("torch, bf16, compiled", "triton", f"{TORCH} --bf16", only_with="dense", compiled=True),
+    # From a checkpoint of our kernels, and against their run.
+    Column(
+        "TE against torch, bf16",
+        "transformer_engine",
+        f"{TORCH} --bf16",
+        "--transformer-impl transformer_engine",
+        never_with=("latent-lite",),  # Transformer Engine's has one norm more.
+    ),
     Column("Flux, bf16", "flux", f"{TORCH} {WIDE}", "--parallel-linear-impl flux", "impl overlap"),
     Column("lightop", "lightop", TORCH, "--normalization LightopRMSNorm", "dense"),
 ]
@@ -55,11 +66,13 @@ def cell(matrix, column, case, devices):
         return "", False
     if case.processes > devices:
         return f"needs {case.processes} GPUs", False
+    if "impl overlap" in case.flags:
+        matrix.ranks.stop()  # Symmetric memory and Flux each expect processes that are new to them.
     try:
-        difference = matrix.difference(case, column.own_flags)
+        difference = matrix.difference(case, column.own_flags, column.compiled)
     except (RuntimeError, TimeoutError, EOFError) as error:
         print(f"{case}, {column.name}: {error}")
-        return ("refused", False) if "UsageError" in str(error) else ("**crashed**", True)
+        return "**refused**" if "UsageError" in str(error) else "**crashed**", True
     failed = difference >= column.tolerance
     return f"**{difference:.0e}**" if failed else f"{difference:.0e}", failed
 

@@ -36,6 +36,9 @@ class Ranks:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
         for process, _ in self._workers:
             process.kill()
             process.join()
@@ -64,7 +67,7 @@ class Ranks:
             try:
                 return self._collect(connections)
             except BaseException:
-                self.__exit__()  # The other ranks may be waiting for the one that failed.
+                self.stop()  # The other ranks may be waiting for the one that failed.
                 raise
 
     def _collect(self, connections):

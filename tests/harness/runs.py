@@ -48,7 +48,7 @@ class Record:
     """The names of the weights that tensor parallelism splits."""
 
 
-def train(*flags, **hooks):
+def train(*flags, base=TINY, **hooks):
     """Run `TINY` with more flags, of which the last wins, in this process."""
     from megatron.training.callbacks import Callback
 
@@ -78,9 +78,13 @@ def train(*flags, **hooks):
                 if getattr(parameter, "tensor_model_parallel", False):
                     record.sharded.add(name)
 
-    words = shlex.split(" ".join([TINY, *flags, f"--dist-url {dist_url()}"]))
+    words = shlex.split(" ".join([base, *flags, f"--dist-url {dist_url()}"]))
     pretrain(words, **hooks | {"callbacks": [Recorder(), *hooks.get("callbacks", [])]})
     return record
+
+
+def train_compiled(*flags):
+    return train(*flags, base=TINY.replace("--no-compile", ""))
 
 
 def largest_difference(record, reference):

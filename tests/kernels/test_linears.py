@@ -1,14 +1,16 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_ext.arguments import hardware
 from megatron_ext.kernels.collectives import Ring, SymmetricMemory
 from tests.harness import stand_ins
 from tests.harness.matrix import SP
 from tests.harness.ranks import dist_url
-from tests.harness.runs import TINY, largest_difference, train
+from tests.harness.runs import EXPERTS, LLAMA, TINY, largest_difference, train
 
 
 def check_primitives(kind):
@@ -38,6 +40,21 @@ def check_primitives(kind):
 @pytest.mark.parametrize(("kind", "size"), [(Ring, 2), (Ring, 3), (SymmetricMemory, 2)])
 def test_the_primitives_match_their_definition(kind, size, ranks):
     assert all(ranks.run(size, check_primitives, kind))
+
+
+def train_with_overlapped_shared_experts(flags):
+    # The flag asks for CUDA streams, which the CPU layer runs one after the other.
+    gpu_only = hardware._NEED_A_GPU.replace("moe_shared_expert_overlap", "")
+    with mock.patch.object(hardware, "_NEED_A_GPU", gpu_only):
+        return train(LLAMA, EXPERTS, SP, "--moe-shared-expert-overlap --train-iters 2", flags)
+
+
+def test_a_shared_expert_that_communicates_by_itself_is_left_to_it(ranks, corpus):
+    plain, overlapped = (
+        ranks.run(2, train_with_overlapped_shared_experts, f"--data-path {corpus} {flag}")[0]
+        for flag in ("", "--parallel-linear-impl overlap")
+    )
+    assert largest_difference(overlapped, plain) < 1e-4
 
 
 def train_on_flux(version, flags):

@@ -10,6 +10,8 @@ from megatron_ext.cli import main
 from tests.harness.checking import SOUND, judged
 from tests.harness.commands import UPSTREAM_COMMANDS
 
+MASKED_MTP = "--mtp-num-layers 1 --position-embedding-type rope --reset-attention-mask"
+
 
 @pytest.mark.parametrize("name", UPSTREAM_COMMANDS)
 def test_a_cluster_command_passes_without_a_gpu(name):
@@ -51,6 +53,19 @@ def test_what_is_sound_passes(flags):
         ("--seq-length 64", ["--seq-length 64", "--max-position-embeddings 32"]),
         ("--overlap-param-gather", ["--overlap-param-gather"]),
         ("--rampup-batch-size 2 4 100 --global-batch-size 8", ["must reach the final size"]),
+        ("--window-size 128 --device cpu", ["must be LEFT,RIGHT"]),
+        ("--num-experts 4 --moe-router-topk 8", ["--moe-router-topk 8 is above --num-experts 4"]),
+        ("--num-experts 4 --moe-layer-freq 0", ["--moe-layer-freq 0 must be"]),
+        ("--num-experts 4 --moe-layer-freq [1,1,1]", ["a list for all 4 layers"]),
+        ("--num-experts 4 --moe-aux-loss-coeff -1", ["must be 0 or more"]),
+        ("--step-batch-size-schedule '0:4 256:5'", ["a multiple of 2"]),
+        ("--seed 99999999999", ["must be at most"]),
+        ("--start-weight-decay 0.5", ["--weight-decay-incr-style"]),
+        ("--retro-num-neighbors 2", ["Retro is not available"]),
+        ("--data-path", ["needs at least one value"]),
+        ("--profile --profile-ranks 3", ["names no rank"]),
+        (f"{MASKED_MTP} --transformer-impl local", ["would cross the documents"]),
+        (f"{MASKED_MTP} --device cpu --mtp-kl-loss-weight 0.1", ["would cross the documents"]),
         ("--use-checkpoint-args --lr", ["needs a value"]),
     ],
 )
@@ -73,6 +88,8 @@ def test_data_must_be_named():
         ("--rope-scaling-factor 4", "no effect without --use-rope-scaling"),
         ("--mtp-loss-scaling-factor 0.5", "no effect without --mtp-num-layers"),
         ("--recompute-num-layers 1", "no effect without --recompute-granularity full"),
+        ("--dist-ckpt-format torch", "--dist-ckpt-format has no effect"),
+        ("--profile --profile-dir traces", "the run ends before --profile-step-start 10"),
         ("--save-interval 5", "no effect without --save"),
         ("--reset-attention-mask --attention-backend flash", "to keep documents apart"),
     ],
@@ -87,6 +104,26 @@ def test_all_problems_are_listed_at_once_and_training_lists_the_same(refusal):
     checked = refusal(f"check {SOUND} {flags}")
     assert checked.count("error:") == 4
     assert refusal(f"train {SOUND.replace('--skip-files', '')} {flags}") == checked
+
+
+def test_faults_that_upstream_would_find_one_by_one_are_listed_together():
+    flags = "--expert-model-parallel-size 2 --hidden-dropout 2 --tp-comm-overlap --seq-length 64"
+    assert len(judged(f"{flags} --overlap-param-gather --recompute-granularity full").errors) == 6
+
+
+def test_a_load_folder_without_a_checkpoint_is_never_passed_in_silence(tmp_path):
+    def findings(flags):
+        return judged(flags, base=SOUND.replace("--skip-files", ""))
+
+    assert "random weights" in findings(f"--load {tmp_path}").notices[-1]
+    assert "random weights" in findings(f"--load {tmp_path} --skip-train").errors[0]
+    (tmp_path / "model.safetensors").touch()
+    assert "random weights" in findings(f"--load {tmp_path}").errors[0]
+    assert findings(f"--load {tmp_path} --save {tmp_path}").errors == []
+
+
+def test_without_files_a_checkpoints_model_is_not_asked_for():
+    assert judged("--use-checkpoint-args --load run --mock-data", base="--skip-files").errors == []
 
 
 def test_the_cpu_is_judged_as_a_cpu():
