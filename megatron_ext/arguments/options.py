@@ -29,6 +29,9 @@ class LaunchOptions(Options):
     """Where the ranks meet: tcp://HOST:PORT, file:///PATH, or env:// for MASTER_ADDR and
     MASTER_PORT."""
 
+    auto_resume: bool = False
+    """Continue from --save once it holds a checkpoint. Until then, --load and --finetune apply."""
+
     verbose: bool = False
     """Show Megatron's dump of all arguments, its start-up messages and its library warnings."""
 

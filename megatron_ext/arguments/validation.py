@@ -19,6 +19,7 @@ from megatron_ext.arguments.idioms import read_old_idioms
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.misfits import misfits
 from megatron_ext.arguments.resolved import resolved_settings
+from megatron_ext.arguments.resuming import resume_if_saved
 from megatron_ext.arguments.settings import CALLER
 from megatron_ext.arguments.support import unsupported
 from megatron_ext.arguments.translation import translate
@@ -40,6 +41,7 @@ def validate(
         apply_checkpoint_args(command)
     read_old_idioms(command)
     command.resolved = resolved_settings(command)
+    resume_if_saved(command)
     command.problems += rules.out_of_range(command)
     command.problems += rules.misplaced_rank(command)
     fit_to_machine(command, machine)

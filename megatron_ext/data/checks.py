@@ -96,6 +96,12 @@ def unfillable_splits(
         if not is_unweighted or dataset.multiple_validation_sets or not own:
             continue
         length = dataset.sequence_length
+        for share in own:
+            if 0 < share.available <= length:
+                yield (
+                    f"the {split} split of {share.prefix} has {share.available:,} tokens, too few "
+                    "for one sample. Give it a weight, or leave it out."
+                )
         have = sum(max(0, share.available - 1) // length for share in own)
         need = round(sum(share.tokens for share in own) / length)
         if have < need and not (split == "validation" and dataset.full_validation):

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from megatron_ext.kernels.host import usable_cores
 PROGRESS_VERSION = 1
 SAVE_SECONDS = 2.0
 _SKIPS_SHOWN = 10
+_TOKENIZER_PART = re.compile(r"tokenizer|vocab|merges|.*_tokens|.*\.(model|tiktoken)$")
 
 
 @dataclass
@@ -62,11 +64,16 @@ class Job:
 
     def identity(self) -> str:
         """Changes with whatever would change the output, so stale work is never continued."""
-        tokenizer = self.tokenizer
+        tokenizer, files = self.tokenizer, [*self.files]
+        for path in map(Path, self.tokenizer_files.values()):
+            parts = sorted(path.iterdir()) if path.is_dir() else [path]
+            files += [
+                p for p in parts if p.is_file() and (p == path or _TOKENIZER_PART.match(p.name))
+            ]
         facts = (
             PROGRESS_VERSION,
             BATCH_CHARACTERS,
-            [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files],
+            [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files],
             dataclasses.replace(self.reading, input=[], skip_invalid=False),
             (self.options.append_eod, tokenizer.eod, tokenizer.vocab_size, tokenizer.kind),
             tokenizer.reads_text and tokenizer.fingerprint(tokenizer.vocab_size),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_ext.arguments.data_options import InputOptions
-from megatron_ext.errors import UsageError, require
+from megatron_ext.errors import UsageError, print_notices, require
 
 BATCH_CHARACTERS = 2**19
 
@@ -71,12 +71,27 @@ def find_inputs(patterns: Sequence[str]) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    def is_data(path: Path) -> bool:
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        ours = path.name.endswith(".meta.json") or path.parent.suffix == ".partial"
-        return path.is_file() and _format_by_name(path) is not None and not hidden and not ours
+    files = sorted(path for path in _walk(folder, ()) if not path.name.endswith(".meta.json"))
+    if others := [path for path in files if _format_by_name(path) is None]:
+        print_notices(
+            [f"{folder}: left out {len(others):,} files for their suffixes, such as {others[0]}."]
+        )
+    return [path for path in files if _format_by_name(path) is not None]
 
-    return sorted(filter(is_data, folder.rglob("*")))
+
+def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links, but not in circles. A broken one is kept, to be reported."""
+    if folder.resolve() in parents:
+        return
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {error.strerror}.") from error
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif path.suffix != ".partial":
+            yield from _walk(path, (*parents, folder.resolve()))
 
 
 def _format_by_name(path: Path) -> str | None:
@@ -133,7 +148,13 @@ def _format_by_content(path: Path, by_name: str | None, head: str) -> str:
             f"{path} is a table. Convert it to JSONL or Parquet, or pass --input-format text to "
             "take each line as it is."
         )
-    return by_name or ("jsonl" if is_json else "text")
+    if by_name is None and path.suffix in (".bin", ".idx"):
+        raise UsageError(f"{path} is named as tokenized data, not plain text or JSONL.")
+    # As in part.jsonl.001, whose first line may have been cut.
+    if by_name or is_json or {".jsonl", ".ndjson"} & set(path.suffixes):
+        return by_name or "jsonl"
+    print_notices([f"{path} is read as plain text. --input-format says otherwise."])
+    return "text"
 
 
 def _decompressed(path: Path, file: io.BufferedReader) -> io.BufferedReader:

@@ -90,7 +90,7 @@ class SymmetricMemory:
 
 @functools.cache
 def count_nodes(group: dist.ProcessGroup) -> int:
-    hosts = [None] * group.size()
+    hosts = [""] * group.size()
     dist.all_gather_object(hosts, socket.gethostname(), group)
     return len(set(hosts))
 

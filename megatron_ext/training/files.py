@@ -26,6 +26,8 @@ from megatron_ext.training.vocabulary import settle_vocabulary
 @dataclass
 class Files:
     tokenizer: Tokenizer | None = None
+    checkpoint: str | None = None
+    """The name of the step's folder that will be loaded."""
     shares: list[blends.Share] = field(default_factory=list)
 
 
@@ -50,6 +52,7 @@ def open_files(
     checkpoint = None
     with collecting(problems):
         if checkpoint := find_checkpoint(command, config):
+            files.checkpoint = checkpoint.folder.name
             problems += mismatches(command, config, checkpoint)
     if files.tokenizer is None:
         return files

@@ -107,10 +107,10 @@ def meet(launch: LaunchOptions, timeout: timedelta) -> Meeting:
 
 def _without_earlier_keys(store: dist.Store, rank: int) -> dist.Store:
     """A store can outlive a restart by torchrun, and an earlier run in these processes."""
-    attempt = f"megatron_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    # This also keeps a second process with the same rank from standing in for a missing one.
-    visit = store.add(f"{attempt}/visits/{rank}", 1)
-    return dist.PrefixStore(f"{attempt}/{visit}", store)
+    # Not torchrun's restart count, which differs between nodes. Counting visits also keeps a
+    # second process with the same rank from standing in for a missing one.
+    visit = store.add(f"megatron_ext/visits/{rank}", 1)
+    return dist.PrefixStore(f"megatron_ext/{visit}", store)
 
 
 def _file_store(path: str, world_size: int) -> dist.Store:

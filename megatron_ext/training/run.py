@@ -32,7 +32,7 @@ from megatron_ext.training.outputs import save_resolved_config
 from megatron_ext.training.profiling import take_over_profiling
 from megatron_ext.training.rendezvous import Meeting, meet
 from megatron_ext.training.report import Pace, Summary
-from megatron_ext.training.sharing import shared_folders, unshared_folders
+from megatron_ext.training.sharing import shared_folders, unshared_checkpoint, unshared_folders
 from megatron_ext.training.validation_guard import ValidationGuard
 
 
@@ -77,6 +77,7 @@ def train(
         # Megatron reads these until its process group exists.
         os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
         _stop_together(meeting, "files", command.problems)
+        _stop_together(meeting, "loaded", unshared_checkpoint(meeting, files.checkpoint))
         _stop_together(
             meeting, "shared", unshared_folders(meeting, shared_folders(command, config))
         )

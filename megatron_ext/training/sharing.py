@@ -26,6 +26,16 @@ def shared_folders(command: Command, config: PretrainConfigContainer) -> dict[st
     }
 
 
+def unshared_checkpoint(meeting: Meeting, found: str | None) -> list[str]:
+    """Ranks that load and ranks that start afresh would wait for each other."""
+    first, *others = (name or "no checkpoint" for name in meeting.gather("checkpoint", found))
+    return [
+        f"rank {rank} finds {name}, and rank 0 finds {first}. --load must be on shared storage."
+        for rank, name in enumerate(others, start=1)
+        if name != first
+    ][:1]
+
+
 def unshared_folders(meeting: Meeting, folders: dict[str, str]) -> list[str]:
     if meeting.world_size == 1:
         return []

@@ -13,23 +13,19 @@ read_words "$@"
 refuse_lone_colon srun
 require_program sbatch "Run this on a login node of the cluster."
 
-save='' load='' finetune='' previous=''
+save='' previous=''
 for word in "${train[@]}"; do
-    [[ $previous != --save && $previous != --load ]] || word=$previous=$word
+    [[ $previous != --save ]] || word=--save=$word
     case $word in
     --save=*) save=${word#*=} ;;
-    --load=*) load=${word#*=} ;;
-    --finetune) finetune=yes ;;
+    --async-save) refuse "--async-save: the time limit's signal could end its writer in mid-save." ;;
     esac
     previous=$word
 done
-if [[ -z $save ]]; then
+if [[ $save ]]; then
+    train+=(--auto-resume)
+else
     echo "note: with no --save among the flags, this job will not be queued again." >&2
-elif [[ $finetune || ($load && ${load%/} != "${save%/}" && ! $load -ef $save) ]]; then
-    refuse "with --finetune, or a --load other than --save, a job that is queued again would start \
-over. Give the first weights as --pretrained-checkpoint."
-elif [[ -z $load ]]; then
-    train+=(--load "$save")
 fi
 
 step=("$python" "${train[@]}" --exit-signal-handler)

@@ -167,3 +167,10 @@ def test_padding_that_depends_on_tensor_parallelism_is_noted():
 def test_extra_rows_are_added_before_rounding(tokens, extra, rows):
     found = findings(f"--mock-data --vocab-size {tokens} --extra-vocab-size {extra}")
     assert any(f"the embedding has {rows} rows" in notice for notice in found.notices)
+
+
+def test_a_corpus_too_small_for_one_sample_of_an_unweighted_blend(corpus, tmp_path):
+    small = write_documents(tmp_path / "small", [[1, 2, 3]] * 30)
+    assert f"the validation split of {small} has 9 tokens" in errors(
+        f"--data-path {corpus} {small}"
+    )

@@ -2,6 +2,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import tempfile
 import tracemalloc
@@ -146,6 +147,15 @@ def test_stale_work_is_not_continued(change, flags, clean, tmp_path, small_batch
     if change == "work":
         os.truncate(tmp_path / "out.partial/0.tokens", 10)
     assert stored(preprocess(path, tmp_path / "out", flags)) == stored(clean)
+
+
+def test_a_changed_tokenizer_starts_the_work_over(source, bpe, tmp_path, small_batches, tokenized):
+    folder = shutil.copytree(bpe, tmp_path / "tokenizer")
+    flags = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {folder} --workers 1"
+    assert killed_at(14, source, tmp_path / "out", flags)
+    (folder / "tokenizer.json").touch()
+    preprocess(source, tmp_path / "out", flags)
+    assert tokenized[0] == 1
 
 
 def test_a_killed_worker_is_reported(source, flags, tmp_path, refusal, monkeypatch):

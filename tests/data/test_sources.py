@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from megatron_ext.arguments.data_options import InputOptions
+from megatron_ext.data.sources import find_inputs, read_batches
+from megatron_ext.errors import UsageError
 from tests.data.samples import TEXTS, jsonl, preprocess, preprocess_words, stored, write_jsonl
 
 JSONL, LINES = jsonl(TEXTS), "\n".join(TEXTS) + "\n"
@@ -130,3 +133,21 @@ def test_an_empty_shard_is_pointed_out(source, flags, clean, tmp_path, capsys):
     (empty := tmp_path / "a.jsonl").touch()
     assert stored(preprocess(f"{empty} {source}", tmp_path / "out", flags)) == stored(clean)
     assert f"{empty} is empty" in capsys.readouterr().err
+
+
+def test_a_folder_follows_links_and_tells_what_it_leaves_out(tmp_path, capsys):
+    for name in ("in/a.jsonl", "in/b.jsonl.xz", "elsewhere/c.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "in/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "in/loop").symlink_to(tmp_path / "in")
+    assert [path.name for path in find_inputs([f"{tmp_path}/in"])] == ["a.jsonl", "c.jsonl"]
+    assert "b.jsonl.xz" in capsys.readouterr().err
+    (tmp_path / "in/broken.jsonl").symlink_to(tmp_path / "gone")
+    with pytest.raises(UsageError, match="broken"):
+        find_inputs([f"{tmp_path}/in"])
+
+
+def test_a_piece_of_a_jsonl_file_is_not_taken_for_prose(tmp_path):
+    (path := tmp_path / "part.jsonl.001").write_text('cut"}\n{"text": "whole"}\n')
+    assert next(read_batches(path, InputOptions())).format == "jsonl"

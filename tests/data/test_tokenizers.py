@@ -9,6 +9,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import BertTokenizer
 
 from megatron_ext.cli import main
+from megatron_ext.data.tokenizers import registry
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.check import check
 from tests.data.samples import (
@@ -151,6 +152,39 @@ def test_deepseek_follows_its_settings_and_runs_no_code(bpe, tmp_path):
     plain = load(hugging_face(bpe))
     assert tokenizer.tokenize(TEXTS[0]) == [plain.eod, *plain.tokenize(TEXTS[0])]
     assert [tokenizer.eod] == plain.tokenize("!")
+
+
+def test_deepseek_can_add_its_eos(bpe, tmp_path):
+    folder = write_variant(bpe, tmp_path / "deepseek", add_eos_token=True)
+    tokenizer = load(f"--tokenizer-type DeepSeekV2Tokenizer --tokenizer-model {folder}")
+    plain = load(hugging_face(bpe))
+    assert tokenizer.tokenize(TEXTS[0]) == [*plain.tokenize(TEXTS[0]), plain.eod]
+
+
+def test_qwen_takes_added_tokens_from_its_settings(bpe, tmp_path):
+    Tokenizer.from_file(str(bpe / "tokenizer.json")).model.save(str(tmp_path))
+    flags = f"--tokenizer-type QwenTokenizer --tokenizer-model {tmp_path}"
+    size = load(flags).vocab_size
+    settings = {"added_tokens_decoder": {size: {"content": "<tool_call>"}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load(flags).tokenize("<tool_call>") == [size]
+
+
+def test_the_end_of_a_document_is_the_token_that_was_named(sentencepiece_model, tmp_path):
+    flags = f"--tokenizer-type GPTSentencePieceTokenizer --tokenizer-model {sentencepiece_model}"
+    assert registry.build_tokenizer(tokenizer_config(flags), "</s>").eod == 2
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nend\n")
+    config = tokenizer_config(
+        f"--tokenizer-type BertWordPieceCase --vocab-file {tmp_path}/vocab.txt"
+    )
+    assert registry.build_tokenizer(config, "end").eod == 5
+    with pytest.raises(UsageError, match="not one token"):
+        registry.build_tokenizer(config, "EOD")
+
+
+def test_a_vocabulary_that_falls_short_is_noted(source, tmp_path, capsys):
+    main(f"train-tokenizer --input {source} --output {tmp_path} --vocab-size 32000".split())
+    assert "yields only" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", [*MAKERS, "GPTSentencePieceTokenizer", "TikTokenizer"])

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.harness.processes import ROOT, free_port, losses_in, run_together
+from tests.harness.processes import ROOT, losses_in, run_together
 from tests.launch.launchers import AWKWARD_WORDS, LAUNCH, SHORT_RUN, Recorder, launch
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
@@ -29,10 +29,11 @@ def hostfile(tmp_path):
 def test_mpirun_and_two_torchrun_nodes_train_alike(hostfile):
     run = [*SHORT_RUN, "--train-iters", "4"]
     mpirun = launch("mpirun.sh", *run)
-    job = f"--nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {free_port()}"
-    nodes = run_together(
-        *([LAUNCH / "node.sh", *job.split(), "--node-rank", node, "--", *run] for node in (0, 1))
-    )
+    # Through a file: torchrun's TCP store would listen on every interface.
+    job = "--nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-conf store_type=file "
+    job += f"--rdzv-endpoint {hostfile.parent}/store --rdzv-id test --local-addr 127.0.0.1"
+    node = [LAUNCH / "node.sh", *job.split(), "--", *run]
+    nodes = run_together(node, node, environment={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
     for result in (mpirun, *nodes):
         assert result.returncode == 0, result.stdout
     torchrun = nodes[0].stdout + nodes[1].stdout

@@ -99,7 +99,7 @@ def test_only_a_clean_exit_after_progress_is_requeued(slurm, flags, step, code, 
 def test_a_task_gets_the_words_as_typed(slurm):
     task, words = Recorder(slurm / "task"), ["tiny", *AWKWARD_WORDS, "--save", "a $b"]
     assert launch("slurm.sh", *words, PYTHON=task.path).returncode == 0
-    added = ["--load", "a $b", "--exit-signal-handler"]
+    added = ["--auto-resume", "--exit-signal-handler"]
     assert task.calls[0]["words"] == [str(ROOT / "pretrain_gpt.py"), "--config", *words, *added]
 
 
@@ -122,8 +122,7 @@ def test_containers_see_the_code_the_working_folder_and_the_checkpoints(slurm, t
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
     [
-        ("--save a --load b", {}, "would start over"),
-        ("--save a --finetune", {}, "would start over"),
+        ("--save a --async-save", {}, "in mid-save"),
         ("--save a,b", {"CONTAINER_IMAGE": "image"}, "cannot be mounted"),
         ("", {"CONTAINER_IMAGE": "image", "CONTAINER_RUNTIME": "other"}, "not pyxis or apptainer"),
         ("--wandb-exp-name :", {}, "a second program"),

@@ -26,6 +26,7 @@ _LLAMA3_SPECIALS = [
 ]
 _QWEN_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _QWEN_EXTRAS = [f"<|extra_{number}|>" for number in range(205)]
+_DEEPSEEK_BOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>"
 _DEEPSEEK_EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 
 # Meta cuts text at these lengths, since tiktoken's regular expressions overflow beyond them.
@@ -201,19 +202,32 @@ def _qwen_from_vocabulary(vocabulary: Path, merges: Path) -> tokenizers.Tokenize
     )
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(_QWEN_SPECIALS)
+    added = _settings_beside(vocabulary).get("added_tokens_decoder", {})
+    for number in sorted(added, key=int):
+        backend.add_special_tokens([token := added[number]["content"]])
+        if backend.token_to_id(token) != int(number):
+            raise ValueError(
+                f"tokenizer_config.json gives {token} the id {number}, which does not fit"
+            )
     return backend
 
 
 def deepseek(config: TokenizerConfig) -> Tokenizer:
     path = _find(config.tokenizer_model, "tokenizer.json")
     backend, settings = _from_json(path), _settings_beside(path)
-    if "add_bos_token" in settings:  # It overrides tokenizer.json, as it does for DeepSeek's class.
-        bos = _token_in(settings, "bos_token") if settings["add_bos_token"] else None
+    # These override tokenizer.json, as they do for DeepSeek's class.
+    if "add_bos_token" in settings or settings.get("add_eos_token"):
+        added = {
+            name: _token_in(settings, f"{name}_token") or usual
+            for name, usual in (("bos", _DEEPSEEK_BOS), ("eos", _DEEPSEEK_EOS))
+            if settings.get(f"add_{name}_token")
+        }
         backend.post_processor = processors.TemplateProcessing(
-            single=["BOS", "$A"] if bos else ["$A"],
-            special_tokens=[{"id": "BOS", "ids": [backend.token_to_id(bos)], "tokens": [bos]}]
-            if bos
-            else [],
+            single=[name for name in ("bos", "$A", "eos") if name in (*added, "$A")],
+            special_tokens=[
+                {"id": name, "ids": [backend.token_to_id(token)], "tokens": [token]}
+                for name, token in added.items()
+            ],
         )
     eod = _token_in(settings, "eos_token") or _named_eod(backend, path, _DEEPSEEK_EOS)
     add_specials = not config.tokenizer_hf_no_include_special_tokens

@@ -58,17 +58,32 @@ def _unusable(config: TokenizerConfig) -> Iterator[str]:
         )
 
 
+def _listed_id(tokenizer: Tokenizer, token: str) -> int | None:
+    """For control tokens such as SentencePiece's </s>, which no text is encoded as."""
+    library = getattr(tokenizer.inner, "_tokenizer", None)
+    pieces = getattr(library, "tokenizer", None)
+    if pieces is None or not hasattr(pieces, "piece_to_id"):
+        return None
+    found = pieces.piece_to_id(token)
+    return found if pieces.id_to_piece(found) == token else None
+
+
 def _token_id(tokenizer: Tokenizer, token: str) -> int:
     if token.isdecimal():
         ids = [int(token)]
     elif token in getattr(tokenizer.inner, "special_ids", ()):
         ids = [tokenizer.inner.special_ids[token]]
+    elif (listed := _listed_id(tokenizer, token)) is not None:
+        ids = [listed]
     elif tokenizer.reads_text:
         # Without whatever the tokenizer puts around every text.
         frame = tokenizer.tokenize("")
         ids = tokenizer.tokenize(token)
         for id_ in frame:
             ids.remove(id_)
+        # A tokenizer answers a word that it lacks with its unknown token.
+        if tokenizer.detokenize(ids, skip_special_tokens=False).strip() != token.strip():
+            ids = []
     else:
         ids = []
     if len(ids) != 1 or ids[0] >= tokenizer.vocab_size:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from megatron_ext.data.atomic import write_atomically
-from megatron_ext.errors import UsageError
+from megatron_ext.errors import UsageError, print_notices
 
 END_OF_TEXT = "<|endoftext|>"
 # All 256 bytes, so that any text can be encoded, and the special tokens.
@@ -29,6 +29,7 @@ def train_byte_level_bpe(texts: Iterable[str], vocab_size: int, folder: Path) ->
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
+    _note_shortfall(tokenizer.get_vocab_size(), vocab_size)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
     write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2).encode())
     write_atomically(folder / "tokenizer.json", tokenizer.to_str().encode())
@@ -61,9 +62,16 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, folder: Path) -> 
                 f"bytes already take {needed[1]}."
             ) from error
         raise UsageError(f"SentencePiece cannot train on this corpus: {error}") from error
+    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    _note_shortfall(trained.get_piece_size(), vocab_size)
     path = folder / "tokenizer.model"
     write_atomically(path, model.getvalue())
     return ["--tokenizer-type", "GPTSentencePieceTokenizer", "--tokenizer-model", str(path)]
+
+
+def _note_shortfall(size: int, wanted: int) -> None:
+    if size < wanted:
+        print_notices([f"this corpus yields only {size:,} tokens, not --vocab-size {wanted}."])
 
 
 def _sentences(texts: Iterable[str]) -> Iterator[str]:
