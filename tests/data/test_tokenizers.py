@@ -155,7 +155,7 @@ def test_deepseek_follows_its_settings_and_runs_no_code(bpe, tmp_path):
 
 
 def test_deepseek_can_add_its_eos(bpe, tmp_path):
-    folder = write_variant(bpe, tmp_path / "deepseek", add_eos_token=True)
+    folder = write_variant(bpe, tmp_path / "deepseek", add_eos_token=True, eos_token=END)
     tokenizer = load(f"--tokenizer-type DeepSeekV2Tokenizer --tokenizer-model {folder}")
     plain = load(hugging_face(bpe))
     assert tokenizer.tokenize(TEXTS[0]) == [*plain.tokenize(TEXTS[0]), plain.eod]
