@@ -16,7 +16,7 @@ _ROUTINE_FUNCTIONS = re.compile(
     r"|_?initialize_\w+|finish_mpu_init|_compile_dependencies|_set_tensorboard_writer"
     r"|_print_num_params|build_\w*data\w*|read_\w+|load_checkpoint|_load_\w+|_set_arg"
     r"|_?resolve_\w+|calculate_padded_vocab_size|setup_multi_storage_client|_set_one_logger"
-    r"|validate_args|_print_args|save_checkpoint\w*|update_train_iters"
+    r"|validate_args|_print_args|save_checkpoint\w*|update_train_iters|build_tokenizer_and_\w+"
 )
 _ROUTINE_LINES = re.compile(r"Overwriting rerun_state_machine")
 _IMPORTANT = re.compile(

@@ -12,7 +12,7 @@ from megatron.training.losses import language_model_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_ext import remove_original_params
-from tests.harness.runs import LLAMA, TINY, train
+from tests.harness.runs import LLAMA, TINY, train, train_compiled
 
 
 def test_the_output_is_a_summary_and_upstreams_iteration_lines(corpus, tmp_path, capsys):
@@ -77,8 +77,7 @@ def test_a_run_leaves_the_process_as_it_found_it(corpus):
 
 def test_without_a_compiler_it_runs_and_says_so(corpus, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr("tests.harness.runs.TINY", TINY.replace("--no-compile", ""))
-    assert len(train(LLAMA, f"--data-path {corpus} --hidden-size 48").losses) == 5
+    assert len(train_compiled(LLAMA, f"--data-path {corpus} --hidden-size 48").losses) == 5
     assert "found no C++ compiler, so the kernels run uncompiled" in capsys.readouterr().err
 
 
