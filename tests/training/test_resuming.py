@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from megatron_ext.training.sharing import unshared_checkpoint
-from tests.harness.runs import train
+from tests.harness.runs import TINY, train
 
 
 def test_one_command_fine_tunes_first_and_continues_afterwards(ranks, corpus, tmp_path):
@@ -28,3 +28,11 @@ def test_a_checkpoint_that_one_rank_lacks_is_named():
     meeting = SimpleNamespace(gather=lambda *_: ["iter_0000001", "iter_0000001", None])
     (problem,) = unshared_checkpoint(meeting, None)
     assert problem.startswith("rank 2 finds no checkpoint, and rank 0 finds iter_0000001")
+
+
+def test_optimizer_state_that_cannot_be_loaded_is_refused(ranks, corpus, tmp_path, refusal):
+    flags = f"--data-path {corpus} --train-iters 1"
+    ranks.run(1, train, flags, f"--optimizer sgd --save {tmp_path}")
+    resume = f"train {TINY} {flags} --load {tmp_path}"
+    assert "was saved with --optimizer sgd" in refusal(resume)
+    assert "cannot load SGD's state" in refusal(f"{resume} --optimizer sgd")
