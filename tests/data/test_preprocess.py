@@ -242,3 +242,13 @@ def test_ids_as_input(tmp_path, refusal):
     assert sequences_in(preprocess(path, tmp_path / "out", flags)) == [[1, 2, 69998], [4]]
     path.write_text(jsonl(["1 2", "70001"]))
     assert "a.jsonl:2: '70001'" in refusal(preprocess_words(path, tmp_path / "out", flags))
+
+
+def test_a_log_interval_replaces_the_bar_with_lines(source, flags, tmp_path, small_batches, capsys):
+    def lines(*more):
+        preprocess(source, tmp_path / "out", flags, *more)
+        return "".join(capsys.readouterr())
+
+    assert "tokenizing" in lines()
+    often, seldom = lines("--log-interval 1"), lines("--log-interval 1000000")
+    assert "tokenizing" not in often and often.count("\n") > seldom.count("\n")

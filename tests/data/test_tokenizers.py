@@ -215,3 +215,11 @@ def test_a_trained_tokenizer_learns_and_loses_nothing(model, source, tmp_path, c
 def test_a_vocabulary_too_small_for_the_corpus(source, tmp_path, refusal):
     flags = f"--input {source} --output {tmp_path} --model-type sentencepiece --vocab-size 260"
     assert "too small" in refusal(f"train-tokenizer {flags}")
+
+
+def test_the_sample_limits_what_a_tokenizer_is_trained_on(source, tmp_path, capsys):
+    def documents(flags):
+        main(f"train-tokenizer --input {source} --output {tmp_path} --overwrite {flags}".split())
+        return int(capsys.readouterr().out.split()[2].replace(",", ""))
+
+    assert 0 < documents("--sample-mb 0.001") < documents("") == len(TEXTS)

@@ -145,3 +145,27 @@ def test_the_printed_command_is_in_todays_flags_and_means_the_same(capsys):
     script, flags = capsys.readouterr().out.split(maxsplit=1)
     assert script == "pretrain_gpt.py" and "--norm-epsilon 1e-6" in flags and "-mpi" not in flags
     assert judged(flags, base="--skip-files").command == judged(old, base="--skip-files").command
+
+
+def test_the_printed_config_means_the_same(capsys, tmp_path):
+    flags = "--config tiny --layernorm_epsilon 1e-6"
+    main(shlex.split(f"check --print-config {flags}"))
+    (path := tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    assert judged(f"--config {path}", base="").command == judged(flags, base="").command
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--retro-project-dir project",
+        "--retro-cyclic-train-iters 5",
+        "--retro-encoder-layers 3",
+        "--retro-encoder-hidden-dropout 0",
+        "--retro-encoder-attention-dropout 0",
+        "--retro-num-retrieved-chunks 1",
+        "--retro-attention-gate 0",
+        "--retro-no-verify-neighbor-count",
+    ],
+)
+def test_each_retro_flag_is_refused_as_not_available(flag):
+    assert judged(flag).errors == [f"{flag}: Retro is not available in this release."]
