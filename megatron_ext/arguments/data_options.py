@@ -6,7 +6,7 @@ from typing import Any, Literal
 from megatron_ext.arguments.options import Options
 
 
-def _required(default: Any) -> Any:
+def required(default: Any) -> Any:
     return field(default_factory=lambda: default, metadata={"argparse_meta": {"required": True}})
 
 
@@ -14,7 +14,7 @@ def _required(default: Any) -> Any:
 class InputOptions(Options):
     """The text to read."""
 
-    input: list[str] = _required([])
+    input: list[str] = required([])
     """Files, globs or folders of JSONL, plain text or Parquet. gzip and zstd are unpacked."""
 
     input_format: Literal["auto", "jsonl", "text", "parquet"] = "auto"
@@ -41,7 +41,7 @@ class InputOptions(Options):
 class PreprocessOptions(Options):
     """The files to write."""
 
-    output_prefix: str = _required("")
+    output_prefix: str = required("")
     """Writes PREFIX_KEY_document.bin, .idx and .meta.json for each of --json-keys."""
 
     append_eod: bool = False
@@ -58,7 +58,7 @@ class PreprocessOptions(Options):
 class TokenizerTrainingOptions(Options):
     """The tokenizer to train."""
 
-    output: str = _required("")
+    output: str = required("")
     """The folder to write it to."""
 
     model_type: Literal["bpe", "sentencepiece"] = "bpe"

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 from argparse import Action, ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from megatron.training.argument_utils import ArgumentGroupFactory
@@ -67,6 +67,14 @@ def build_tool_parser(name: str, description: str | None, **groups: type) -> Arg
         ArgumentGroupFactory(options).build_group(parser, title.replace("_", " "))
     _add_our_choices(parser)
     return parser
+
+
+def borrow_arguments(parser: ArgumentParser, title: str, dests: Collection[str]) -> None:
+    """Give a sub-command some of a training run's flags, as they are declared there."""
+    group = parser.add_argument_group(title)
+    for action in build_parser()._actions:
+        if action.dest in dests:
+            group._add_action(action)
 
 
 def _add_our_choices(parser: ArgumentParser) -> None:

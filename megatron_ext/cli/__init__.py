@@ -15,6 +15,10 @@ COMMANDS = {
     "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
     "inspect": "show what a tokenized corpus holds",
     "train-tokenizer": "train a SentencePiece or byte-level BPE tokenizer on a corpus",
+    "import-hf": "turn a Hugging Face model into a Megatron checkpoint",
+    "export-hf": "turn a Megatron checkpoint into a Hugging Face model",
+    "evaluate": "measure a checkpoint's loss and perplexity",
+    "generate": "continue prompts with a checkpoint",
 }
 
 

@@ -30,10 +30,12 @@ _ROUTINE_WARNINGS = (
     r"(?s).*Could not determine (local )?(rank|world size)",
     r"(?s).*(is|are|been) deprecated.*(torch|removed)",
     r"(?s).*is experimental and (still under|may change)",
+    r"The argument order of load has been changed",
 )
 _ROUTINE_LOGS = re.compile(
     r"GPTModel IS DEPRECATED|No CUDA runtime is found|Setting RerunStateMachine mode"
     r"|RerunStateMachine initialized|Result validation enabled|Unable to save Mock"
+    r"|Target 'megatron_ext\.\S+' is not in the allowlist"
 )
 # Importing Megatron sets the root logger to INFO, for every library.
 _CHATTY_LOGGERS = ("megatron.", "httpx", "httpcore")

@@ -20,8 +20,8 @@ from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.blends import Share
 from megatron_ext.errors import UsageError
 from megatron_ext.training.files import open_files
+from megatron_ext.training.job import prepare
 from megatron_ext.training.process import restoring_environment
-from megatron_ext.training.run import prepare
 
 
 @dataclass

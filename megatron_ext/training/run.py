@@ -1,54 +1,25 @@
-"""One training run: check the command, meet the other ranks, and call Megatron's `pretrain()`."""
+"""One training run: the steps, data and callbacks that Megatron's `pretrain()` is called with."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.enums import ModelType
 from megatron.training import pretrain
 from megatron.training.callbacks import Callback
-from megatron.training.config import PretrainConfigContainer
-from megatron.training.global_vars import set_run_config
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.machine import Machine
-from megatron_ext.arguments.options import LaunchOptions, ProfilerOptions
-from megatron_ext.arguments.rules import missing_for_training
+from megatron_ext.arguments.options import ProfilerOptions
 from megatron_ext.arguments.upstream import blaming_set_up
-from megatron_ext.arguments.validation import register, validate
-from megatron_ext.compat.patches import given_tokenizer, patched
-from megatron_ext.compat.quiet import quiet_megatron
-from megatron_ext.errors import SharedUsageError, UsageError, print_notices
-from megatron_ext.training import process, steps
+from megatron_ext.training import steps
 from megatron_ext.training.batches import BatchReader
-from megatron_ext.training.config import choose_compilation, embedding_ranks, with_our_model
-from megatron_ext.training.files import open_files
+from megatron_ext.training.config import embedding_ranks
+from megatron_ext.training.job import started
 from megatron_ext.training.outputs import save_resolved_config
 from megatron_ext.training.profiling import take_over_profiling
-from megatron_ext.training.rendezvous import Meeting, meet
 from megatron_ext.training.report import Pace, Summary
-from megatron_ext.training.sharing import shared_folders, unshared_checkpoint, unshared_folders
 from megatron_ext.training.validation_guard import ValidationGuard
-
-
-def prepare(
-    command: Command,
-    machine: Machine,
-    defaults: Mapping[str, Any] | None = None,
-    own_datasets: bool = False,
-) -> PretrainConfigContainer | None:
-    """The config to hand to `pretrain()`, unless the command's flags have `problems`."""
-    config = validate(
-        command, machine, defaults, lambda c: missing_for_training(c, needs_data=not own_datasets)
-    )
-    if not machine.assumed:
-        choose_compilation(command)
-    return config and with_our_model(config, command.args, machine)
 
 
 def train(
@@ -59,31 +30,10 @@ def train(
     callbacks: list[Callback],
 ) -> None:
     args = command.args
-    if dist.is_initialized():
-        command.adapt(rank=dist.get_rank(), world_size=dist.get_world_size())
-    with ExitStack() as stack:
-        stack.enter_context(process.restoring_environment())
-        if not args.verbose:
-            stack.enter_context(_quiet(command))
-        config = prepare(command, Machine.detect(), defaults, dataset_provider is not None)
-        files = open_files(command, config, own_datasets=dataset_provider is not None)
-        if config is None:
-            raise UsageError(*command.problems)
-
-        rows = process.tune(command, stack)
-        meeting = meet(
-            LaunchOptions.from_args(args), timedelta(minutes=args.distributed_timeout_minutes)
-        )
-        # Megatron reads these until its process group exists.
-        os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
-        _stop_together(meeting, "files", command.problems)
-        _stop_together(meeting, "loaded", unshared_checkpoint(meeting, files.checkpoint))
-        _stop_together(
-            meeting, "shared", unshared_folders(meeting, shared_folders(command, config))
-        )
+    with started(command, defaults, own_datasets=dataset_provider is not None) as job:
+        config, rows = job.config, job.summary
         if args.rank == 0:
             save_resolved_config(command)
-            print_notices(command.notices)
         if dataset_provider is not None:
             rows["data"] = "from the caller's dataset provider"
 
@@ -92,46 +42,15 @@ def train(
         profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
         guard, pace = ValidationGuard(reader.device), Pace(config)
         callbacks = [Summary(command, config, **rows), guard, pace, *profilers, *callbacks]
-        stack.enter_context(blaming_set_up(command, lambda: pace.has_started))
-        stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
-        stack.enter_context(given_tokenizer(files.tokenizer).applied())
-        stack.enter_context(process.fresh_megatron())
-        # Checkpoints store the arguments, and plain Megatron must be able to use them.
-        args.normalization = config.model.transformer.normalization
-        register(args)
-        set_run_config(config)
-        pretrain(
-            config,
-            guard.watching(steps.for_any_stage(dataset_provider or steps.gpt_datasets(reader))),
-            ModelType.encoder_or_decoder,
-            forward_step or steps.gpt_forward_step(reader),
-            get_embedding_ranks=functools.partial(embedding_ranks, config),
-            # Upstream would save and exit at each rise, to be queued again on more GPUs.
-            suppress_microbatch_rampup_handling=command.given("rampup_batch_size"),
-            store=meeting.store,
-            callbacks=callbacks,
-        )
-
-
-def _quiet(command: Command) -> AbstractContextManager[None]:
-    args = command.args
-    return quiet_megatron(
-        show_memory=bool(args.log_memory_interval),
-        show_timers=args.timing_log_level > 0,
-        show_info=args.logging_level is not None or args.log_straggler,
-    )
-
-
-def _stop_together(meeting: Meeting, topic: str, problems: list[str]) -> None:
-    """Files can differ between nodes, and a problem on any rank must stop them all."""
-    ranks_by_problem: dict[str, list[int]] = {}
-    for rank, found in enumerate(meeting.gather(topic, problems)):
-        for problem in found:
-            ranks_by_problem.setdefault(problem, []).append(rank)
-    if ranks_by_problem:
-        raise SharedUsageError(
-            *(
-                problem if ranks[0] == 0 else f"on rank {ranks[0]}: {problem}"
-                for problem, ranks in ranks_by_problem.items()
+        with blaming_set_up(command, lambda: pace.has_started):
+            pretrain(
+                config,
+                guard.watching(steps.for_any_stage(dataset_provider or steps.gpt_datasets(reader))),
+                ModelType.encoder_or_decoder,
+                forward_step or steps.gpt_forward_step(reader),
+                get_embedding_ranks=functools.partial(embedding_ranks, config),
+                # Upstream would save and exit at each rise, to be queued again on more GPUs.
+                suppress_microbatch_rampup_handling=command.given("rampup_batch_size"),
+                store=job.meeting.store,
+                callbacks=callbacks,
             )
-        )

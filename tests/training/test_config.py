@@ -9,7 +9,7 @@ from megatron.training import argument_utils, arguments
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.compat.patches import patched
-from megatron_ext.training.run import prepare
+from megatron_ext.training.job import prepare
 from tests.harness.commands import UPSTREAM_COMMANDS
 
 

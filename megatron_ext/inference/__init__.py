@@ -1,0 +1,1 @@
+"""Evaluation and generation with a trained model."""

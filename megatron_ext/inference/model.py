@@ -1,0 +1,46 @@
+"""A trained model, as evaluation and generation see it."""
+
+from dataclasses import dataclass
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor, nn
+
+from megatron_ext.data.tokenizers.base import Tokenizer
+
+
+@dataclass
+class LanguageModel:
+    gpt: GPTModel
+    tokenizer: Tokenizer
+    vocabulary: int
+    """The embedding's rows, without those that only pad it."""
+    max_length: int
+    """The positions that the model has."""
+    trained_length: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.gpt.embedding.word_embeddings.weight.device
+
+    def hidden(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """`[sequence, batch, hidden size]` for `[batch, sequence]` tokens, without MTP's depths."""
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=self.device).expand_as(tokens)
+        embedded, rotary, *_ = self.gpt._preprocess(tokens.to(self.device), positions)
+        return self.gpt.decoder(embedded, attention_mask=None, rotary_pos_emb=rotary)
+
+    def project(self, hidden: Tensor, head: nn.Module | None = None) -> Tensor:
+        """The fp32 logits of the whole vocabulary, from the main head or another."""
+        gpt = self.gpt
+        tied = head is None and gpt.share_embeddings_and_output_weights
+        weight = gpt.shared_embedding_or_output_weight() if tied else None
+        share = gpt._scale_logits((head or gpt.output_layer)(hidden, weight)[0])
+        logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
+        return logits[..., : self.vocabulary].float()
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor) -> Tensor:
+        """`[batch, sequence, vocabulary]`."""
+        return self.project(self.hidden(tokens)).transpose(0, 1)
