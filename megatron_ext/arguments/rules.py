@@ -109,6 +109,10 @@ def out_of_range(command: Command) -> Iterator[str]:
     if command.args.window_size is not None and len(command.args.window_size) != 2:
         yield f"{command.spell('window_size')} must be LEFT,RIGHT, as in 4095,0."
         command.args.window_size = None
+    yield from malformed_split(command)
+
+
+def malformed_split(command: Command) -> Iterator[str]:
     if (split := command.args.split) is not None:
         parts = [part for part in re.split(r"[\s,/]+", split) if part]
         numbers = all(re.fullmatch(r"\d+\.?\d*|\.\d+", part) for part in parts)

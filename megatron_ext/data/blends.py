@@ -81,6 +81,5 @@ def shares(
 
 
 def _tokens_in(corpus: Corpus, span: tuple[float, float]) -> int:
-    # Upstream splits by sequences, at the nearest whole one.
-    start, end = (corpus.tokens_before(round(edge * len(corpus.lengths))) for edge in span)
+    start, end = corpus.token_range(span)
     return end - start

@@ -150,6 +150,15 @@ class Corpus:
         last = sequence - 1
         return int(self._pointers[last]) // self.dtype.itemsize + int(self.lengths[last])
 
+    def token_range(self, span: tuple[float, float]) -> tuple[int, int]:
+        """Where a split's share lies. Upstream splits by sequences, at the nearest whole one."""
+        start, end = (self.tokens_before(round(edge * len(self.lengths))) for edge in span)
+        return start, end
+
+    def mapped(self) -> np.ndarray:
+        """All tokens, read as they are used."""
+        return np.memmap(self.bin, self.dtype, "r") if self.tokens else np.empty(0, self.dtype)
+
     def document_starts(self, first: int, count: int) -> np.ndarray:
         """In tokens. The corpus's end counts as the start of one more document."""
         sequences = self.document_bounds[first : first + count]

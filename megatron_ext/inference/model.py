@@ -8,6 +8,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 from megatron_ext.data.tokenizers.base import Tokenizer
+from megatron_ext.errors import UsageError
 
 
 @dataclass
@@ -23,6 +24,27 @@ class LanguageModel:
     @property
     def device(self) -> torch.device:
         return self.gpt.embedding.word_embeddings.weight.device
+
+    def describe_limit(self) -> str:
+        is_learned = self.gpt.position_embedding_type == "learned_absolute"
+        way_out = "" if is_learned else " --max-position-embeddings allows more."
+        return f"the model's {self.max_length} positions.{way_out}"
+
+    def encode(self, text: str, place: str) -> list[int]:
+        """`place` says where the text is from, should it be unfit."""
+        if self.tokenizer.reads_text:
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise UsageError(f"{place} is not valid Unicode.") from error
+            return list(self.tokenizer.tokenize(text))
+        words = text.split()
+        if not all(word.isdecimal() and int(word) < self.tokenizer.vocab_size for word in words):
+            raise UsageError(
+                f"{place}: this model has a {self.tokenizer.kind}, so its text is ids below "
+                f"{self.tokenizer.vocab_size}, such as 1 2 3. --tokenizer-type names a real one."
+            )
+        return [int(word) for word in words]
 
     def hidden(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """`[sequence, batch, hidden size]` for `[batch, sequence]` tokens, without MTP's depths."""

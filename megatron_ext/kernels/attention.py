@@ -84,15 +84,18 @@ class FusedAttention(MegatronModule):
             (tensor[:, None] if packed else tensor).permute(1, 2, 0, 3)
             for tensor in (query, key, value)
         )
-        dropout = self.config.attention_dropout if self.training else 0.0
-        softcap, sinks = self.config.attn_logit_softcapping, self.softmax_offset
-        scoring = Scoring(self.scale, dropout, self.window, softcap, sinks, self.prefer_tiles)
+        scoring = self.scoring()
         # Each rank's heads need their own dropout. Sequence parallelism forks for the whole layer.
-        own_rng = dropout > 0 and not self.config.sequence_parallel
+        own_rng = scoring.dropout > 0 and not self.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if own_rng else nullcontext():
             output = self._attend(query, key, value, scoring, attention_mask, packed_seq_params)
         output = output.permute(2, 0, 1, 3).flatten(2)
         return output[:, 0] if packed else output
+
+    def scoring(self) -> Scoring:
+        dropout = self.config.attention_dropout if self.training else 0.0
+        softcap, sinks = self.config.attn_logit_softcapping, self.softmax_offset
+        return Scoring(self.scale, dropout, self.window, softcap, sinks, self.prefer_tiles)
 
     def _attend(
         self,

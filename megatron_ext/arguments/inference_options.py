@@ -1,0 +1,117 @@
+"""The options of evaluate and generate. Each field is one flag, and its docstring is its help."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_ext.arguments.options import Options
+
+
+def _flag(default: Any, **argparse_meta: Any) -> Any:
+    return field(default=default, metadata={"argparse_meta": argparse_meta})
+
+
+@dataclass
+class EvaluateOptions(Options):
+    """What to measure the loss on."""
+
+    text: str | None = None
+    """A UTF-8 file, tokenized as one text."""
+
+    data_path: list[str] | None = None
+    """The prefixes of tokenized corpora."""
+
+    split: str | None = None
+    """A run's --split. Only the validation part of each corpus is then read."""
+
+    seq_length: int | None = None
+    """The tokens in a window. By default, the length that the model was trained at, up to 2048."""
+
+    stride: int | None = None
+    """How far each window moves on; by default, its length. A smaller one gives more context."""
+
+    max_tokens: int | None = None
+    """Score at most this many tokens of the text, or of each corpus."""
+
+    batch_size: int = _flag(1, arg_names=["--batch-size", "--micro-batch-size"])
+    """The windows in one forward pass."""
+
+    json: bool = False
+    """Print the result as one JSON object."""
+
+
+@dataclass
+class PromptOptions(Options):
+    """What to continue, and where the results go."""
+
+    prompt: str | None = None
+    """The text to continue. The continuation alone is printed."""
+
+    prompts_file: str | None = None
+    """A prompt on each line, or JSONL with "prompt" or "messages". The results are JSONL."""
+
+    output: str | None = None
+    """Write the results as JSONL to this new file."""
+
+    json: bool = False
+    """Print the result for --prompt as JSONL too."""
+
+    batch_size: int = 8
+    """The prompts that are continued together."""
+
+    chat: bool = False
+    """Send each prompt as a user's message, through the tokenizer's chat template."""
+
+    system: str | None = None
+    """A system message to put before each prompt. Implies --chat."""
+
+    chat_template: str | None = None
+    """A file with a Jinja template, in place of the tokenizer's. Implies --chat."""
+
+
+@dataclass
+class DecodingOptions(Options):
+    """How tokens are chosen. Without a flag that samples or searches, greedily."""
+
+    max_new_tokens: int = 64
+    """The most tokens to add to a prompt."""
+
+    min_new_tokens: int = 0
+    """Forbid the end of the text until this many have been added."""
+
+    temperature: float | None = None
+    """Sample, with the logits divided by this. 0 is greedy."""
+
+    top_k: int | None = None
+    """Sample among this many of the likeliest tokens."""
+
+    top_p: float | None = None
+    """Sample among the likeliest tokens that together have this probability."""
+
+    seed: int = 1234
+    """The seed of the sampling."""
+
+    num_beams: int = 1
+    """The width of the beam search."""
+
+    length_penalty: float = 1.0
+    """A beam's log-probability is divided by its length to this power."""
+
+    n_best: int = _flag(1, arg_names=["--n-best", "--num-return-sequences"])
+    """The continuations for each prompt: the best beams, or independent samples."""
+
+    repetition_penalty: float = 1.0
+    """Above 1, makes the tokens that have appeared less likely."""
+
+    no_repeat_ngram_size: int = 0
+    """Never repeat a run of this many tokens."""
+
+    stop: list[str] | None = _flag(None, action="extend")
+    """Strings that end a continuation, and are not part of it."""
+
+    speculative: bool = False
+    """Draft tokens with the model's MTP depths. The result is the greedy one."""
+
+    @property
+    def samples(self) -> bool:
+        asked = (self.temperature, self.top_k, self.top_p) != (None, None, None)
+        return asked and self.temperature != 0

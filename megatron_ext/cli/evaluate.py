@@ -1,0 +1,101 @@
+"""Measure a checkpoint's loss and perplexity, on a text or on tokenized corpora."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import torch.distributed as dist
+from megatron.core.datasets.blended_megatron_dataset_config import (
+    convert_split_vector_to_split_matrix,
+    parse_and_normalize_split,
+)
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.inference_options import EvaluateOptions
+from megatron_ext.arguments.parser import build_tool_parser
+from megatron_ext.arguments.parsing import read_tool_command
+from megatron_ext.arguments.rules import malformed_split, not_positive
+from megatron_ext.cli.model_flags import add_model_flags, open_model
+from megatron_ext.cli.progress import progress_bar
+from megatron_ext.data import checks
+from megatron_ext.data.corpus import Corpus, without_suffix
+from megatron_ext.data.text_files import read_text
+from megatron_ext.errors import UsageError, collecting
+from megatron_ext.inference.evaluation import Score, Windows, score
+from megatron_ext.inference.model import LanguageModel
+
+_LONGEST_DEFAULT_WINDOW = 2048
+
+
+def main(argv: list[str]) -> None:
+    parser = add_model_flags(build_tool_parser("evaluate", __doc__, data=EvaluateOptions))
+    command = read_tool_command(parser, argv)
+    options, text, corpora = EvaluateOptions.from_args(command.args), "", []
+    command.problems += _problems(command, options)
+    with collecting(command.problems):
+        text = read_text(options.text) if options.text else ""
+        corpora = [Corpus(without_suffix(prefix)) for prefix in options.data_path or []]
+
+    with open_model(command) as model:
+        length, stride = _window(model, options)
+        streams = {c.prefix: _tokens_of(c, model, options.split) for c in corpora}
+        if options.text:
+            streams[options.text] = np.array(model.encode(text, options.text))
+        scores = {}
+        for name, tokens in streams.items():
+            tokens = tokens[: options.max_tokens and options.max_tokens + 1]
+            if len(tokens) < 2:
+                raise UsageError(f"{name} has too few tokens to score: {len(tokens)}.")
+            windows = Windows(len(tokens), length, stride)
+            with progress_bar("windows", len(windows)) as advance:
+                scores[name] = score(model, tokens, windows, options.batch_size, advance)
+        if dist.get_rank() == 0:
+            _report(scores, length, stride, options.json)
+
+
+def _problems(command: Command, options: EvaluateOptions) -> Iterator[str]:
+    yield from not_positive(command, "seq_length", "stride", "max_tokens", "batch_size")
+    yield from malformed_split(command)
+    if bool(options.text) == bool(options.data_path):
+        yield "give one of --text FILE and --data-path PREFIX."
+    elif options.text and options.split:
+        yield "--split is for --data-path. A text is read whole."
+
+
+def _window(model: LanguageModel, options: EvaluateOptions) -> tuple[int, int]:
+    usual = min(model.trained_length, model.max_length, _LONGEST_DEFAULT_WINDOW)
+    length = options.seq_length or usual
+    if length > model.max_length:
+        raise UsageError(f"--seq-length {length} is above {model.describe_limit()}")
+    if (options.stride or length) > length:
+        raise UsageError(f"--stride {options.stride} would skip tokens: a window has {length}.")
+    return length, options.stride or length
+
+
+def _tokens_of(corpus: Corpus, model: LanguageModel, split: str | None) -> np.ndarray:
+    if checks.has_other_tokenizer(corpus, model.tokenizer):
+        raise UsageError(f"{corpus.prefix} was made with another tokenizer than the model's.")
+    if problems := list(checks.stray_ids(corpus, model.vocabulary, 1)):
+        raise UsageError(*problems)
+    span = (0.0, 1.0)
+    if split:
+        span = convert_split_vector_to_split_matrix(parse_and_normalize_split(split))[1]
+    if span is None:
+        raise UsageError(f"--split {split} has no validation part.")
+    return corpus.mapped()[slice(*corpus.token_range(span))]
+
+
+def _report(scores: dict[str, Score], length: int, stride: int, as_json: bool) -> None:
+    def figures(each: Score) -> dict[str, float]:
+        return {"loss": each.loss, "perplexity": each.perplexity, "tokens": each.tokens}
+
+    total = sum(scores.values(), Score())
+    if as_json:
+        parts = {name: figures(each) for name, each in scores.items()}
+        print(json.dumps({**figures(total), "seq_length": length, "stride": stride, "data": parts}))
+        return
+    for name, each in [*scores.items(), *[("all", total)] * (len(scores) > 1)]:
+        print(
+            f"{name}: loss {each.loss:.4f}, perplexity {each.perplexity:.3f}, on {each.tokens:,} "
+            f"tokens in windows of {length} with stride {stride}"
+        )

@@ -1,0 +1,122 @@
+"""Continue prompts with a checkpoint."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any, TextIO
+
+import torch
+import torch.distributed as dist
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.inference_options import DecodingOptions, PromptOptions
+from megatron_ext.arguments.parser import build_tool_parser
+from megatron_ext.arguments.parsing import read_tool_command
+from megatron_ext.arguments.removal import remove_original_params
+from megatron_ext.arguments.rules import not_positive
+from megatron_ext.cli.model_flags import add_model_flags, open_model
+from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.inference.generation import Continuation, Generator
+from megatron_ext.inference.prompts import Prompt, encode_prompts, read_prompts
+from megatron_ext.training.outputs import unwritable
+
+_NOT_WITH_SPECULATION = "num_beams repetition_penalty no_repeat_ngram_size min_new_tokens"
+
+
+def main(argv: list[str]) -> None:
+    parser = build_tool_parser("generate", __doc__, prompts=PromptOptions, decoding=DecodingOptions)
+    remove_original_params(add_model_flags(parser), "transformer_impl")
+    command = read_tool_command(parser, argv)
+    options = PromptOptions.from_args(command.args)
+    decoding = DecodingOptions.from_args(command.args)
+    command.problems += _decoding_problems(command, decoding)
+    with collecting(command.problems):
+        _check_prompt_flags(options)
+        prompts = read_prompts(options)
+
+    with open_model(command, "--transformer-impl", "torch") as model, ExitStack() as stack:
+        generator = Generator(model, decoding)
+        encoded = encode_prompts(prompts, model, options, decoding.max_new_tokens)
+        speaks = dist.get_rank() == 0
+        stream: TextIO = sys.stdout
+        if speaks:
+            print_notices(command.notices)
+            if options.output:
+                os.makedirs(os.path.dirname(options.output) or ".", exist_ok=True)
+                stream = stack.enter_context(open(options.output, "x", encoding="utf-8"))
+        as_text = not (
+            options.prompts_file or options.json or options.output or decoding.n_best > 1
+        )
+        torch.manual_seed(decoding.seed)
+        start, tokens = time.perf_counter(), 0
+        for first in range(0, len(prompts), options.batch_size):
+            batch = slice(first, first + options.batch_size)
+            for prompt, best in zip(prompts[batch], generator(encoded[batch]), strict=True):
+                tokens += sum(len(each.tokens) for each in best)
+                if speaks:
+                    line = best[0].text if as_text else _as_json(prompt, best)
+                    print(line, file=stream, flush=True)
+        if speaks:
+            print(_pace(generator, tokens, time.perf_counter() - start), file=sys.stderr)
+
+
+def _check_prompt_flags(options: PromptOptions) -> None:
+    if (options.prompt is None) == (options.prompts_file is None):
+        raise UsageError("give one of --prompt TEXT and --prompts-file FILE.")
+    if options.output and os.path.lexists(options.output):
+        raise UsageError(f"--output {options.output} exists. Choose a new file.")
+    if options.output and (reason := unwritable(os.path.dirname(options.output) or ".")):
+        raise UsageError(f"--output {options.output}: {reason}.")
+
+
+def _decoding_problems(command: Command, options: DecodingOptions) -> Iterator[str]:
+    positive = "batch_size max_new_tokens top_k top_p num_beams n_best repetition_penalty"
+    yield from not_positive(command, *positive.split())
+    for dest in ("temperature", "min_new_tokens", "no_repeat_ngram_size", "seed"):
+        if not 0 <= (getattr(options, dest) or 0) < 2**63:
+            yield f"{command.spell(dest)} must be 0 or more."
+    if (options.top_p or 0) > 1:
+        yield f"{command.spell('top_p')} must be at most 1."
+    if not math.isfinite(options.length_penalty):
+        yield f"{command.spell('length_penalty')} must be a finite number."
+    if options.min_new_tokens > options.max_new_tokens:
+        yield f"{command.spell('min_new_tokens')} is above {command.spell('max_new_tokens')}."
+    if "" in (options.stop or []):
+        yield "--stop needs a string that is not empty."
+    if options.n_best > options.num_beams and not (options.samples and options.num_beams == 1):
+        yield f"{command.spell('n_best')} needs as many --num-beams, or a --temperature."
+    if options.speculative:
+        others = _NOT_WITH_SPECULATION + " temperature top_k top_p" * options.samples
+        for dest in filter(command.changed, others.split()):
+            yield f"--speculative decodes greedily, so it cannot have {command.spell(dest)}."
+
+    idle = {"length_penalty": "--num-beams"} if options.num_beams == 1 else {}
+    idle |= {} if options.samples else dict.fromkeys(["seed", "top_k", "top_p"], "sampling")
+    command.notices += [
+        f"{command.flag(dest)} has no effect without {needed}."
+        for dest, needed in idle.items()
+        if command.changed(dest)
+    ]
+
+
+def _as_json(prompt: Prompt, best: list[Continuation]) -> str:
+    def fields(each: Continuation) -> dict[str, Any]:
+        return {name: value for name, value in asdict(each).items() if value is not None}
+
+    result = {"continuation": best[0].text, "candidates": [fields(each) for each in best]}
+    # A file's own fields of these names, such as a reference continuation, are kept.
+    clashes = {f"input_{name}": prompt.record[name] for name in result if name in prompt.record}
+    return json.dumps(prompt.record | clashes | result)
+
+
+def _pace(generator: Generator, tokens: int, seconds: float) -> str:
+    pace = f"{tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:.1f} per second"
+    if drafted := generator.tally.drafted:
+        accepted = generator.tally.accepted
+        pace += f"; acceptance rate {accepted / drafted:.1%} ({accepted:,} of {drafted:,} drafts)"
+    return pace

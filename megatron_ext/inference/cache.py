@@ -1,0 +1,134 @@
+"""Decoding with a key-value cache, on Megatron's unchanged layers.
+
+Upstream's static cache keeps keys unrotated, rotates them all again at every step, and knows no
+padding. This one takes the place of the core attention, where keys are final.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ext.kernels.attention import FusedAttention
+from megatron_ext.kernels.causal import causal_attention
+
+
+@dataclass
+class Cache:
+    capacity: int
+    padding: Tensor | None = None
+    """How many places at the start of each row hold no token."""
+    length: int = 0
+    """Lowering it forgets the later tokens."""
+    layers: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
+    """Keys and values, as `[batch, heads, capacity, channels]`."""
+
+    def extended(self, layer: nn.Module, *new: Tensor) -> list[Tensor]:
+        if layer not in self.layers:
+            self.layers[layer] = [t.new_empty(*t.shape[:2], self.capacity, t.shape[3]) for t in new]
+        end = self.length + new[0].shape[2]
+        for stored, tensor in zip(self.layers[layer], new, strict=True):
+            stored[:, :, self.length : end] = tensor
+        return [stored[:, :, :end] for stored in self.layers[layer]]
+
+    def reorder(self, parents: Tensor) -> None:
+        """Make each row continue what another held."""
+        moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
+        for stored in (tensor for pair in self.layers.values() for tensor in pair):
+            stored[moved, :, : self.length] = stored[parents[moved], :, : self.length]
+
+
+class Stepper:
+    """Tells a model's layers which cache the next forward pass continues."""
+
+    cache: Cache
+
+    @contextmanager
+    def continuing(self, cache: Cache, count: int) -> Iterator[None]:
+        self.cache, self._count = cache, count
+        self._masks: dict[int | None, Tensor | None] = {}
+        yield
+        cache.length += count
+
+    def visible(self, first: int, window: int | None, device: torch.device) -> Tensor | None:
+        """Which keys from `first` on each new token sees. `None` if it sees them all."""
+        cache = self.cache
+        if window not in self._masks and (self._count > 1 or cache.padding is not None):
+            keys = torch.arange(first, cache.length + self._count, device=device)
+            distance = keys[-self._count :, None] - keys
+            seen = (distance >= 0) & (distance <= (cache.capacity if window is None else window))
+            if cache.padding is not None:  # Padding sees itself, so that no softmax is empty.
+                seen = seen & ((keys >= cache.padding[:, None, None]) | (distance == 0))
+            self._masks[window] = seen.view(-1, 1, *distance.shape)
+        return self._masks.get(window)
+
+
+class _CachedAttention(nn.Module):
+    def __init__(self, attention: FusedAttention, stepper: Stepper) -> None:
+        super().__init__()
+        self.scoring, self.stepper = attention.scoring(), stepper
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        cache, scoring = self.stepper.cache, self.scoring
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        key, value = cache.extended(self, key, value)
+        first = 0 if scoring.window is None else max(0, cache.length - scoring.window)
+        if first:
+            key, value = key[:, :, first:], value[:, :, first:]
+        return self._attend(query, key, value, first).permute(2, 0, 1, 3).flatten(2)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, first: int) -> Tensor:
+        cache, scoring = self.stepper.cache, self.scoring
+        if cache.length == 0 and cache.padding is None:
+            return causal_attention(query, key, value, scoring)
+        seen = self.stepper.visible(first, scoring.window, query.device)
+        if not scoring.is_fused_on(query.device):
+            return causal_attention(query, key, value, scoring, None if seen is None else ~seen)
+        batch, heads, count, channels = query.shape
+        if count == 1:  # The heads that share keys act as queries, so the keys are read once.
+            query = query.reshape(batch, key.shape[1], -1, channels)
+        output = F.scaled_dot_product_attention(
+            query, key, value, seen, scale=scoring.scale, enable_gqa=query.shape[1] != key.shape[1]
+        )
+        return output.reshape(batch, heads, count, -1)
+
+
+class _ShiftedRotary(nn.Module):
+    """The angles from where the cache ends. Padding shifts a whole row, which RoPE cannot see."""
+
+    def __init__(self, rotary: Any, stepper: Stepper) -> None:
+        super().__init__()
+        self.rotary, self.stepper = rotary, stepper
+        self.get_rotary_seq_len = rotary.get_rotary_seq_len
+
+    def forward(self, count: int, **options: Any) -> Any:
+        cache = self.stepper.cache
+        table, rows = (
+            self.rotary(cache.capacity, **options),
+            slice(cache.length, cache.length + count),
+        )
+        return (table[0][rows], table[1]) if isinstance(table, tuple) else table[rows]
+
+
+@contextmanager
+def stepping(gpt: nn.Module) -> Iterator[Stepper]:
+    """Inside, each forward pass of `gpt` takes only the tokens that are new."""
+    stepper = Stepper()
+    stand_ins = {"core_attention": _CachedAttention, "rotary_pos_emb": _ShiftedRotary}
+    swapped = [
+        (owner, name, child)
+        for owner in gpt.modules()
+        for name, child in owner.named_children()
+        if name in stand_ins
+    ]
+    try:
+        for owner, name, child in swapped:
+            setattr(owner, name, stand_ins[name](child, stepper))
+        yield stepper
+    finally:
+        for owner, name, child in swapped:
+            setattr(owner, name, child)

@@ -1,0 +1,128 @@
+"""Greedy decoding, sampling and beam search: transformers' own, driving a Megatron model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+from megatron_ext.arguments.inference_options import DecodingOptions
+from megatron_ext.inference.cache import Cache, Stepper
+from megatron_ext.inference.model import LanguageModel
+
+StopCheck = Callable[[list[int]], bool]
+"""Whether a continuation, given as its tokens, has reached a stop string."""
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    tokens: list[int]
+    """The new ones, with the token that ended the text, if one did."""
+    score: float | None = None
+
+
+class _Driven(PreTrainedModel, GenerationMixin):
+    """Takes whole sequences and keeps the cache itself, so it needs no cache API of transformers.
+
+    Padding is one more id, which is never chosen. A real token in its place would draw the
+    repetition penalty, and a prompt's result would depend on its batch.
+    """
+
+    def __init__(self, model: LanguageModel, stepper: Stepper, capacity: int, beams: int) -> None:
+        super().__init__(PreTrainedConfig(vocab_size=model.tokenizer.vocab_size + 1))
+        self.language_model, self.stepper, self.beams = model, stepper, beams
+        self.pad, self.kv_cache = model.tokenizer.vocab_size, Cache(capacity)
+
+    @property
+    def device(self) -> torch.device:
+        return self.language_model.device
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Any]:
+        return {"input_ids": input_ids}
+
+    def forward(self, input_ids: Tensor, **_: Any) -> CausalLMOutput:
+        model, cache = self.language_model, self.kv_cache
+        if cache.length == 0:
+            padding = (input_ids == self.pad).sum(dim=1)
+            cache.padding = padding if padding.any() else None
+        elif self.beams > 1:
+            cache.reorder(self._parents(input_ids))
+        if self.beams > 1:
+            self.previous = input_ids.clone()
+        new = input_ids[:, cache.length :]
+        positions = torch.arange(cache.length, input_ids.shape[1], device=self.device)[None]
+        if cache.padding is not None:
+            positions = (positions - cache.padding[:, None]).clamp(min=0)
+        with self.stepper.continuing(cache, new.shape[1]):
+            hidden = model.hidden(new.clamp(max=self.pad - 1), positions.expand_as(new))
+        logits = model.project(hidden[-1:]).transpose(0, 1)[..., : self.pad]
+        return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
+
+    def _parents(self, sequences: Tensor) -> Tensor:
+        """For each beam, the row of the last step that it grew from."""
+        now = sequences[:, :-1].unflatten(0, (-1, self.beams))
+        before = self.previous.unflatten(0, (-1, self.beams))
+        within = (now[:, :, None] == before[:, None]).all(dim=3).int().argmax(dim=2)
+        firsts = torch.arange(0, len(sequences), self.beams, device=self.device)
+        return (firsts[:, None] + within).flatten()
+
+
+def search(
+    model: LanguageModel,
+    stepper: Stepper,
+    prompts: Sequence[list[int]],
+    options: DecodingOptions,
+    end_tokens: list[int],
+    stops: StopCheck | None,
+) -> list[list[Hypothesis]]:
+    """The `n_best` continuations of each prompt."""
+    width = max(map(len, prompts))
+    driven = _Driven(model, stepper, width + options.max_new_tokens, options.num_beams)
+    pad = driven.pad
+    rows = torch.tensor([[pad] * (width - len(p)) + p for p in prompts], device=model.device)
+
+    def new_tokens(sequences: Tensor) -> list[list[int]]:
+        return [[token for token in row if token != pad] for row in sequences[:, width:].tolist()]
+
+    def has_stopped(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
+        assert stops is not None
+        return torch.tensor([stops(row) for row in new_tokens(sequences)], device=model.device)
+
+    result = driven.generate(
+        rows,
+        generation_config=_generation_config(options, end_tokens, pad),
+        stopping_criteria=[has_stopped] if stops else None,
+    )
+    scores = result.get("sequences_scores", [None] * len(result.sequences))
+    found = [
+        Hypothesis(tokens, None if score is None else float(score))
+        for tokens, score in zip(new_tokens(result.sequences), scores, strict=True)
+    ]
+    return [found[first : first + options.n_best] for first in range(0, len(found), options.n_best)]
+
+
+def _generation_config(options: DecodingOptions, ends: list[int], pad: int) -> GenerationConfig:
+    settings: dict[str, Any] = {}
+    if options.samples:
+        settings |= {"temperature": options.temperature or 1.0, "top_p": options.top_p or 1.0}
+        settings["top_k"] = options.top_k or 0  # transformers' default would be 50.
+    if options.num_beams > 1:
+        settings |= {"length_penalty": options.length_penalty, "output_scores": True}
+    return GenerationConfig(
+        max_new_tokens=options.max_new_tokens,
+        min_new_tokens=options.min_new_tokens or None,
+        do_sample=options.samples,
+        num_beams=options.num_beams,
+        num_return_sequences=options.n_best,
+        repetition_penalty=options.repetition_penalty,
+        no_repeat_ngram_size=options.no_repeat_ngram_size,
+        eos_token_id=ends or [pad],  # Without one, a finished row would not be padded.
+        pad_token_id=pad,
+        use_cache=False,
+        return_dict_in_generate=True,
+        **settings,
+    )

@@ -1,0 +1,88 @@
+"""Greedy decoding in which the MTP depths draft tokens, and one forward pass checks them all."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_ext.inference.cache import Cache, Stepper
+from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.search import StopCheck
+
+
+@dataclass
+class Tally:
+    drafted: int = 0
+    accepted: int = 0
+
+
+class _Drafter:
+    """At position i, depth k reads the level below at i and token i + k, and guesses the next."""
+
+    def __init__(self, model: LanguageModel, stepper: Stepper, capacity: int) -> None:
+        self.model, self.stepper = model, stepper
+        config, weight = model.gpt.config, model.gpt.embedding.word_embeddings.weight
+        self.caches = [Cache(capacity) for _ in range(config.mtp_num_layers)]
+        self.states = weight.new_empty(len(self.caches) + 1, capacity, 1, config.hidden_size)
+        """By level, the main model's first."""
+
+    def draft(self, tokens: list[int], most: int) -> list[int]:
+        """The main model has run on all of `tokens` but the last."""
+        known, end = list(tokens), len(tokens) - 1
+        for index, cache in enumerate(self.caches[:most]):
+            start = cache.length
+            self.states[index + 1, start:end] = self._run(index, cache, known[start + index + 1 :])
+            gpt = self.model.gpt
+            head = gpt.mtp_heads[index] if hasattr(gpt, "mtp_heads") else None
+            known += best_tokens(self.model, self.states[index + 1, end - 1 : end], head)
+            cache.length = max(0, end - index)  # The rest was computed from drafts.
+        return known[len(tokens) :]
+
+    def _run(self, index: int, cache: Cache, tokens: list[int]) -> Tensor:
+        gpt, start = self.model.gpt, cache.length
+        depth = gpt.mtp.layers[index % len(gpt.mtp.layers)]  # One layer can serve every depth.
+        with self.stepper.continuing(cache, len(tokens)):
+            rotary = getattr(gpt, "rotary_pos_emb", None)
+            return depth.forward_single_position(
+                self.states[index, start : start + len(tokens)],
+                torch.tensor([tokens], device=self.model.device),
+                position_ids=None,
+                embedding=getattr(depth, "embedding", gpt.embedding),
+                rotary_pos_emb=rotary and rotary(len(tokens)),
+            )
+
+
+def best_tokens(model: LanguageModel, hidden: Tensor, head: torch.nn.Module | None) -> list[int]:
+    return model.project(hidden, head)[:, 0, : model.tokenizer.vocab_size].argmax(dim=1).tolist()
+
+
+def speculate(
+    model: LanguageModel,
+    stepper: Stepper,
+    prompt: list[int],
+    most: int,
+    end_tokens: list[int],
+    stops: StopCheck | None,
+    tally: Tally,
+) -> list[int]:
+    """Up to `most` new tokens: those that greedy decoding gives."""
+    cache = Cache(len(prompt) + most)
+    drafter = _Drafter(model, stepper, cache.capacity)
+    new: list[int] = []
+    drafts: list[int] = []
+    while True:
+        start = cache.length
+        inputs = (prompt + new)[start:] + drafts
+        with stepper.continuing(cache, len(inputs)):
+            hidden = model.hidden(torch.tensor([inputs]))  # MTP models have no learned positions.
+        drafter.states[0, start : cache.length] = hidden
+        chosen = best_tokens(model, hidden[-1 - len(drafts) :], None)
+        agreed = next((i for i, draft in enumerate(drafts) if draft != chosen[i]), len(drafts))
+        tally.drafted += len(drafts)
+        tally.accepted += agreed
+        cache.length -= len(drafts) - agreed
+        for token in chosen[: agreed + 1]:
+            new.append(token)
+            if len(new) == most or token in end_tokens or (stops and stops(new)):
+                return new
+        drafts = drafter.draft(prompt + new, most - len(new) - 1)
