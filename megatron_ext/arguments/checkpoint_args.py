@@ -4,6 +4,7 @@ import copy
 import io
 from argparse import Namespace
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from megatron.training.checkpointing import load_args_from_checkpoint
 
@@ -21,9 +22,10 @@ _ALSO_RESTORED = """
     yarn_beta_fast yarn_beta_slow multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim
     qk_pos_emb_head_dim v_head_dim moe_router_num_groups moe_router_group_topk
     moe_shared_expert_gate make_vocab_size_divisible_by num_nextn_predict_layers
-    share_mtp_embedding_and_output_weight
+    share_mtp_embedding_and_output_weight bias_gelu_fusion yarn_correction_range_round_to_int
+    hf_origin
 """
-_TOKENIZER_FILES = "vocab_file merge_file vocab_size eod_token"
+_TOKENIZER_FILES = "vocab_file merge_file vocab_size eod_token extra_vocab_size"
 
 
 def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace | None]:
@@ -32,6 +34,15 @@ def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace |
     with redirect_stdout(io.StringIO()):
         result = load_args_from_checkpoint(restored, load_arg=dest)
     return restored, result[1] if isinstance(result, tuple) else None
+
+
+def tokenizer_paths(stored: Namespace, root: str) -> dict[str, str]:
+    """Where the tokenizer's files are now, by dest, if the checkpoint in `root` carries them."""
+    own = Path(root, "tokenizer").absolute()
+    was = Path(getattr(stored, "tokenizer_model", None) or "")
+    if hasattr(stored, "hf_origin") and was.name == own.name and own.is_dir():
+        return {"tokenizer_model": str(own)}
+    return {}
 
 
 def apply_checkpoint_args(command: Command) -> None:
@@ -54,12 +65,15 @@ def apply_checkpoint_args(command: Command) -> None:
         )
         return
 
+    moved = tokenizer_paths(stored, getattr(args, dest))
     same_tokenizer = args.use_tokenizer_model_from_checkpoint_args and not (
         command.given("tokenizer_type") or command.given("tokenizer_model")
     )
     for dest in (_ALSO_RESTORED + (_TOKENIZER_FILES if same_tokenizer else "")).split():
         if hasattr(stored, dest):
             setattr(restored, dest, getattr(stored, dest))
+    if same_tokenizer:
+        vars(restored).update(moved)
     for dest, value in vars(restored).items():
         if value != getattr(args, dest, None) and not command.has_say(dest):
             command.choose(dest, value, CHECKPOINT)

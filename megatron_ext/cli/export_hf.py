@@ -1,0 +1,24 @@
+"""Turn a Megatron checkpoint into a Hugging Face model: safetensors, config and tokenizer."""
+
+from pathlib import Path
+
+from megatron_ext.arguments.convert_options import ExportOptions, read_conversion_command
+from megatron_ext.convert.exporting import export_model
+from megatron_ext.convert.verification import verify
+
+
+def main(argv: list[str]) -> None:
+    args = read_conversion_command(
+        "export-hf",
+        __doc__,
+        argv,
+        ExportOptions,
+        source=("DIR", "the checkpoint, as given to --save"),
+        target=("OUT", "the folder to write"),
+    )
+    source, target, options = Path(args.source), Path(args.target), ExportOptions.from_args(args)
+    print(f"wrote a {export_model(source, target, options)} to {target}.")
+    if args.verify:
+        chosen = {"--ckpt-step": options.ckpt_step, "--tokenizer-model": options.tokenizer_model}
+        flags = (f"{flag}={value}" for flag, value in chosen.items() if value)
+        verify(source, target, args.tolerance, *flags)

@@ -1,0 +1,24 @@
+"""Turn a Hugging Face model into a Megatron checkpoint, with its tokenizer and architecture."""
+
+import shlex
+from pathlib import Path
+
+from megatron_ext.arguments.convert_options import ImportOptions, read_conversion_command
+from megatron_ext.convert.importing import import_model
+from megatron_ext.convert.verification import verify
+
+
+def main(argv: list[str]) -> None:
+    args = read_conversion_command(
+        "import-hf",
+        __doc__,
+        argv,
+        ImportOptions,
+        source=("MODEL", "a name on the hub, or a folder"),
+        target=("DIR", "the checkpoint to write"),
+    )
+    source = import_model(args.source, Path(args.target), ImportOptions.from_args(args))
+    flags = ["--load", args.target, "--use-checkpoint-args", "--finetune"]
+    print(f"imported {args.source}. Train it with: {shlex.join(flags)}")
+    if args.verify:
+        verify(Path(args.target), source, args.tolerance)

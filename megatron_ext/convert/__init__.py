@@ -1,0 +1,1 @@
+"""Hugging Face models into Megatron checkpoints, and back."""

@@ -1,0 +1,128 @@
+"""From a `torch_dist` checkpoint to a Hugging Face model."""
+
+import itertools
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron.core.dist_checkpointing import load_common_state_dict
+from megatron.training import checkpointing
+from megatron.training.argument_utils import tokenizer_config_from_args
+from megatron.training.config import CheckpointConfig
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
+
+from megatron_ext.arguments.checkpoint_args import tokenizer_paths
+from megatron_ext.arguments.convert_options import ExportOptions
+from megatron_ext.convert.architecture import normalized
+from megatron_ext.convert.configs import family_of, write_config
+from megatron_ext.convert.folders import building, require_unused
+from megatron_ext.convert.hf_files import write_json, write_safetensors
+from megatron_ext.convert.links import EMBEDDING, HEAD, Link, depth_tables, disagreements, links
+from megatron_ext.convert.origin import BUFFERS, Origin
+from megatron_ext.convert.tokenizer_files import export_tokenizer
+from megatron_ext.convert.torch_dist import CheckpointReader, Weights
+from megatron_ext.data.tokenizers.base import Tokenizer
+from megatron_ext.data.tokenizers.registry import build_tokenizer
+from megatron_ext.errors import UsageError, print_notices
+
+_LATENT_EPSILON = 1e-6
+
+
+def export_model(root: Path, target: Path, options: ExportOptions) -> str:
+    """Write the Hugging Face model `target`. Returns its class's name."""
+    require_unused(target)
+    step, args, weights = open_step(root, options.ckpt_step)
+    model, origin = normalized(args), Origin.of(args)
+    tokenizer = _tokenizer(model, root, options.tokenizer_model)
+    vocabulary = tokenizer.vocab_size + model.extra_vocab_size
+    config = write_config(model, vocabulary, origin.config)
+    family = family_of(config)
+    is_same_family = family.model_type == origin.config.get("model_type")
+    base = "" if origin.bare_names and is_same_family else family.base
+    plan = list(links(family, model, vocabulary, base))
+    _require_exactly(plan, weights, step)
+
+    copies = depth_tables(family, model, base)
+    if origin.stores_tied_head and not model.untie_embeddings_and_output_weights:
+        copies[HEAD] = EMBEDDING
+    tensors = itertools.chain(
+        (each for link in plan for each in link.split(weights[link.key]).items()),
+        ((name, weights[key][:vocabulary]) for name, key in copies.items()),
+        _buffers(step),
+    )
+    dtype = str(weights["decoder.final_layernorm.weight"].dtype).removeprefix("torch.")
+    ids = {"bos_token_id": None, "eos_token_id": tokenizer.eod}
+    notices = list(_caveats(model))
+    with building(target) as draft:
+        write_json(draft / "config.json", ids | config | {"dtype": dtype, "torch_dtype": dtype})
+        if origin.generation_config:
+            write_json(draft / "generation_config.json", origin.generation_config)
+        if reason := export_tokenizer(tokenizer, model, draft):
+            notices.append(f"{target} gets no tokenizer: {reason}.")
+        write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
+    print_notices(notices)
+    return family.architecture
+
+
+def open_step(root: Path, number: int | None) -> tuple[Path, Namespace, Weights]:
+    """The folder of the chosen or latest step, with its arguments and weights."""
+    if not checkpointing.checkpoint_exists(str(root)):
+        is_one_step = (root / "metadata.json").exists()
+        hint = f" Give its parent folder, {root.parent}, and --ckpt-step." if is_one_step else ""
+        raise UsageError(f"{root} holds no checkpoint.{hint}")
+    try:
+        choice = CheckpointConfig(ckpt_step=number)
+        step = Path(checkpointing.get_load_checkpoint_path(str(root), choice))
+        if not step.is_dir() or (number and step.name == "release"):
+            present = ", ".join(sorted(path.name for path in root.glob("iter_*"))[-5:])
+            raise UsageError(f"{root} lacks that step. It has: {present or 'no numbered step'}.")
+        if not (step / "metadata.json").exists():
+            raise UsageError(f"{step} is not a torch_dist checkpoint, the only format exported.")
+        with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+            args = load_common_state_dict(str(step)).get("args")
+        if args is None:
+            raise UsageError(f"{step} stores no arguments, so its architecture is unknown.")
+        return step, args, CheckpointReader(step)
+    except UsageError:
+        raise
+    except (Exception, SystemExit, CheckpointException) as error:  # Damage shows in many ways.
+        raise UsageError(f"cannot read the checkpoint in {root}: {error}") from error
+
+
+def _tokenizer(model: Namespace, root: Path, moved_to: str | None) -> Tokenizer:
+    vars(model).update(tokenizer_paths(model, str(root)))
+    model.tokenizer_model = moved_to or model.tokenizer_model
+    model.trust_remote_code = False  # A checkpoint cannot opt in for the user.
+    try:
+        return build_tokenizer(tokenizer_config_from_args(model), model.eod_token)
+    except UsageError as error:
+        hint = "The checkpoint's tokenizer tells tokens from padding; --tokenizer-model locates it."
+        raise UsageError(*(f"{problem} {hint}" for problem in error.problems)) from error
+
+
+def _require_exactly(plan: list[Link], weights: Weights, step: Path) -> None:
+    found = dict(weights.shapes)
+    for link in plan:
+        if link.module.is_vocabulary and link.key in found:  # Further rows are padding.
+            found[link.key] = (min(found[link.key][0], link.shape[0]), *found[link.key][1:])
+    expected = {link.key: link.shape for link in plan}
+    if problems := disagreements(found, expected, f"the export of {step}"):
+        raise UsageError(*problems)
+
+
+def _buffers(step: Path) -> Iterator[tuple[str, Tensor]]:
+    if (step / BUFFERS).exists():
+        yield from load_file(step / BUFFERS).items()
+
+
+def _caveats(model: Namespace) -> Iterator[str]:
+    if model.multi_latent_attention and model.layernorm_epsilon != _LATENT_EPSILON:
+        yield (
+            f"transformers gives the latents' norms an epsilon of {_LATENT_EPSILON}, not this "
+            f"model's {model.layernorm_epsilon}. --verify measures the difference."
+        )
+    if model.num_experts and model.moe_expert_capacity_factor:
+        yield "transformers drops no tokens, as --moe-expert-capacity-factor did in training."

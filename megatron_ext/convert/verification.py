@@ -1,0 +1,33 @@
+"""`--verify`: a checkpoint's logits, held against those of transformers."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from megatron_ext.inference.loading import open_checkpoint
+
+_BATCH, _LENGTH = 2, 128
+
+
+def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> float:
+    """The largest, in fp32, on seeded random tokens. The two models are loaded in turn."""
+    with torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            hf_folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        ).eval()
+        shape = (_BATCH, min(_LENGTH, theirs.config.max_position_embeddings))
+        seeded = torch.Generator().manual_seed(0)
+        tokens = torch.randint(theirs.config.vocab_size, shape, generator=seeded)
+        expected = theirs(tokens, use_cache=False).logits
+        del theirs
+    with open_checkpoint(str(checkpoint), "--device", "cpu", *more_flags) as ours:
+        return float((ours.logits(tokens) - expected).abs().max())
+
+
+def verify(checkpoint: Path, hf_folder: Path, tolerance: float, *more_flags: str) -> None:
+    difference = logit_difference(checkpoint, hf_folder, *more_flags)
+    verdict = f"the logits differ from transformers' by up to {difference:.1e}"
+    if not difference <= tolerance:  # Also when it is NaN.
+        raise SystemExit(f"error: {verdict}, beyond --tolerance {tolerance}. The output is kept.")
+    print(f"verified: {verdict}.")
