@@ -1,7 +1,7 @@
 """The model config and builder that Megatron's `pretrain()` is given in place of its own."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from megatron.core.models.backends import BackendSpecProvider, get_backend_from_config
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
@@ -44,6 +44,13 @@ class GPTConfig(GPTModelConfig):
 
     kernels: Kernels = field(default_factory=Kernels)
     mtp: MTPSettings = field(default_factory=MTPSettings)
+
+    def __setattr__(self, name: str, value: Any, /) -> None:
+        # Latent attention's config has these too. Upstream writes them there but reads its own
+        # defaults, so a config that is copied field by field would reset them.
+        if name in ("rotary_base", "rotary_percent") and hasattr(self.transformer, name):
+            return
+        super().__setattr__(name, value)
 
     def get_builder_cls(self) -> type["GPTBuilder"]:
         return GPTBuilder
