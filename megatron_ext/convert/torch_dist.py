@@ -45,9 +45,9 @@ class CheckpointReader:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._chunks: dict[str, list[tuple[Place, metadata.ChunkStorageMetadata]]] = {}
         for name, stored in self._index.state_dict_metadata.items():
-            if isinstance(stored, metadata.TensorStorageMetadata):
-                if not (name.startswith(_NOT_WEIGHTS) or name.endswith("._extra_state")):
-                    self._add(name, stored)
+            is_state = name.startswith(_NOT_WEIGHTS) or name.endswith("._extra_state")
+            if isinstance(stored, metadata.TensorStorageMetadata) and not is_state:
+                self._add(name, stored)
 
     def _add(self, name: str, stored: metadata.TensorStorageMetadata) -> None:
         template = key_template(name)

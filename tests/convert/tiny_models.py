@@ -2,106 +2,116 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 VOCABULARY = 259  # Odd, as GPT-2's is.
 
-_LLAMA = dict(
-    num_hidden_layers=2,
-    hidden_size=32,
-    intermediate_size=48,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=64,
-    rope_theta=500.0,
-)
-_LLAMA3 = dict(
-    rope_type="llama3",
-    factor=32.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=8192,
-)
-_YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=16)
-_DEEPSEEK = _LLAMA | dict(
-    num_key_value_heads=4,
-    kv_lora_rank=12,
-    qk_nope_head_dim=8,
-    qk_rope_head_dim=4,
-    v_head_dim=6,
-    n_routed_experts=8,
-    moe_intermediate_size=16,
-    first_k_dense_replace=1,
-    routed_scaling_factor=2.5,
-)
-_GPT2 = dict(n_layer=2, n_embd=32, n_head=4, n_positions=64, attn_pdrop=0.0, resid_pdrop=0.0)
-_QWEN3_MOE = _LLAMA | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+_LLAMA = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "rope_theta": 500.0,
+}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_DEEPSEEK = _LLAMA | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 6,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 16,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+}
+_GPT2 = {
+    "n_layer": 2,
+    "n_embd": 32,
+    "n_head": 4,
+    "n_positions": 64,
+    "attn_pdrop": 0.0,
+    "resid_pdrop": 0.0,
+}
+_QWEN3_MOE = _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 CASES = {
     "gpt2": ("gpt2", _GPT2),
-    "gpt2-exact-gelu": ("gpt2", _GPT2 | dict(activation_function="gelu", n_inner=40)),
-    "llama": ("llama", _LLAMA | dict(head_dim=16)),
+    "gpt2-exact-gelu": ("gpt2", _GPT2 | {"activation_function": "gelu", "n_inner": 40}),
+    "llama": ("llama", _LLAMA | {"head_dim": 16}),
     "llama3-tied": (
         "llama",
-        _LLAMA | dict(tie_word_embeddings=True, rope_theta=500000.0, rope_scaling=_LLAMA3),
+        _LLAMA | {"tie_word_embeddings": True, "rope_theta": 500000.0, "rope_scaling": _LLAMA3},
     ),
     "llama-biases-linear": (
         "llama",
         _LLAMA
-        | dict(
-            attention_bias=True, mlp_bias=True, rope_scaling=dict(rope_type="linear", factor=2.0)
-        ),
+        | {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
     ),
-    "mistral": ("mistral", _LLAMA | dict(sliding_window=None)),
-    "mistral-window": ("mistral", _LLAMA | dict(sliding_window=5)),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": None}),
+    "mistral-window": ("mistral", _LLAMA | {"sliding_window": 5}),
     "qwen2-window": (
         "qwen2",
-        _LLAMA | dict(use_sliding_window=True, sliding_window=7, max_window_layers=1),
+        _LLAMA | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     ),
-    "qwen3-yarn": ("qwen3", _LLAMA | dict(head_dim=16, rope_scaling=_YARN)),
-    "mixtral": ("mixtral", _LLAMA | dict(num_local_experts=4)),
-    "qwen3-moe": ("qwen3_moe", _QWEN3_MOE | dict(norm_topk_prob=True)),
-    "qwen3-moe-mixed": ("qwen3_moe", _QWEN3_MOE | dict(mlp_only_layers=[1])),
+    "qwen3-yarn": ("qwen3", _LLAMA | {"head_dim": 16, "rope_scaling": _YARN}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4}),
+    "qwen3-moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", _QWEN3_MOE | {"mlp_only_layers": [1]}),
     "deepseek-v2-lite": (
         "deepseek_v2",
         _DEEPSEEK
-        | dict(
-            q_lora_rank=None,
-            num_experts_per_tok=3,
-            rope_scaling=_YARN | dict(mscale=0.707, mscale_all_dim=0.707),
-        ),
+        | {
+            "q_lora_rank": None,
+            "num_experts_per_tok": 3,
+            "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        },
     ),
     "deepseek-v2-groups": (
         "deepseek_v2",
         _DEEPSEEK
-        | dict(
-            q_lora_rank=10,
-            num_experts_per_tok=2,
-            topk_method="group_limited_greedy",
-            n_group=4,
-            topk_group=2,
-            first_k_dense_replace=0,
-        ),
+        | {
+            "q_lora_rank": 10,
+            "num_experts_per_tok": 2,
+            "topk_method": "group_limited_greedy",
+            "n_group": 4,
+            "topk_group": 2,
+            "first_k_dense_replace": 0,
+        },
     ),
     "deepseek-v3-mtp": (
         "deepseek_v3",
         _DEEPSEEK
-        | dict(
-            q_lora_rank=10,
-            num_experts_per_tok=4,
-            n_group=4,
-            topk_group=2,
-            rope_scaling=_YARN | dict(mscale=1.0, mscale_all_dim=0.5),
-        ),
+        | {
+            "q_lora_rank": 10,
+            "num_experts_per_tok": 4,
+            "n_group": 4,
+            "topk_group": 2,
+            "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},
+        },
     ),
 }
 
 
 def save_model(case, folder, dtype=torch.float32, own_tables=False, **saving):
     model_type, settings = CASES[case]
-    settings = json.loads(json.dumps(settings)) | dict(bos_token_id=0, eos_token_id=0)
+    settings = json.loads(json.dumps(settings)) | {"bos_token_id": 0, "eos_token_id": 0}
     config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCABULARY, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -125,6 +135,18 @@ def _add_depth(path, own_tables):
     depth["shared_head.head.weight"] = tensors["lm_head.weight"] + 0.01 * own_tables
     tensors |= {f"model.layers.2.{name}": tensor for name, tensor in depth.items()}
     save_file(tensors, path, metadata={"format": "pt"})
+
+
+def save_tokenizer(folder):
+    """One token for each byte, and one more: two fewer than the models have rows."""
+    level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {piece: id_ for id_, piece in enumerate(["<eos>", *sorted(level.alphabet())])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer, backend.decoder = level(), tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def tensors_in(folder):
