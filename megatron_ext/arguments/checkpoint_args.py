@@ -23,9 +23,9 @@ _ALSO_RESTORED = """
     qk_pos_emb_head_dim v_head_dim moe_router_num_groups moe_router_group_topk
     moe_shared_expert_gate make_vocab_size_divisible_by num_nextn_predict_layers
     share_mtp_embedding_and_output_weight bias_gelu_fusion yarn_correction_range_round_to_int
-    hf_origin
+    extra_vocab_size hf_origin
 """
-_TOKENIZER_FILES = "vocab_file merge_file vocab_size eod_token extra_vocab_size"
+_TOKENIZER_FILES = "vocab_file merge_file vocab_size eod_token"
 
 
 def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace | None]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from megatron_ext.arguments.convert_options import ExportOptions, read_conversion_command
+from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.convert.exporting import export_model
 from megatron_ext.convert.verification import verify
 
@@ -17,7 +18,9 @@ def main(argv: list[str]) -> None:
         target=("OUT", "the folder to write"),
     )
     source, target, options = Path(args.source), Path(args.target), ExportOptions.from_args(args)
-    print(f"wrote a {export_model(source, target, options)} to {target}.")
+    with quiet_megatron():
+        architecture = export_model(source, target, options)
+    print(f"wrote a {architecture} to {target}.")
     if args.verify:
         chosen = {"--ckpt-step": options.ckpt_step, "--tokenizer-model": options.tokenizer_model}
         flags = (f"{flag}={value}" for flag, value in chosen.items() if value)

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from megatron_ext.arguments.convert_options import ImportOptions, read_conversion_command
+from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.convert.importing import import_model
 from megatron_ext.convert.verification import verify
 
@@ -17,7 +18,8 @@ def main(argv: list[str]) -> None:
         source=("MODEL", "a name on the hub, or a folder"),
         target=("DIR", "the checkpoint to write"),
     )
-    source = import_model(args.source, Path(args.target), ImportOptions.from_args(args))
+    with quiet_megatron():
+        source = import_model(args.source, Path(args.target), ImportOptions.from_args(args))
     flags = ["--load", args.target, "--use-checkpoint-args", "--finetune"]
     print(f"imported {args.source}. Train it with: {shlex.join(flags)}")
     if args.verify:

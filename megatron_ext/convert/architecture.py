@@ -66,8 +66,9 @@ def normalized(args: Namespace) -> Namespace:
     model.window_attn_skip_freq = slides if any(slides) and not all(slides) else None
 
     pattern = model.moe_layer_freq if model.num_experts else [0] * model.num_layers
-    is_period = isinstance(pattern, int)
-    model.moe_layer_freq = [int(layer % pattern == 0) for layer in layers] if is_period else pattern
+    if isinstance(pattern, int):
+        pattern = [int(layer % pattern == 0) for layer in layers]
+    model.moe_layer_freq = pattern
     model.moe_ffn_hidden_size = model.moe_ffn_hidden_size or model.ffn_hidden_size
     model.moe_router_topk_scaling_factor = model.moe_router_topk_scaling_factor or 1.0
     if model.moe_router_group_topk in (None, model.moe_router_num_groups):

@@ -97,7 +97,7 @@ def write_config(model: Namespace, vocabulary: int, original: Values) -> Values:
     first = original.get("model_type")
     attempts = []
     for family in sorted(FAMILIES.values(), key=lambda each: each.model_type != first):
-        config = {"architectures": [family.architecture], "model_type": family.model_type}
+        config: Values = {"architectures": [family.architecture], "model_type": family.model_type}
         config |= {key: original[key] for key in _KEPT.split() if key in original}
         for rule in family.rules:
             config |= rule.write(model)

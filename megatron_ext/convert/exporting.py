@@ -37,7 +37,8 @@ def export_model(root: Path, target: Path, options: ExportOptions) -> str:
     step, args, weights = open_step(root, options.ckpt_step)
     model, origin = normalized(args), Origin.of(args)
     tokenizer = _tokenizer(model, root, options.tokenizer_model)
-    vocabulary = tokenizer.vocab_size + model.extra_vocab_size
+    rows = weights.shapes.get(EMBEDDING, (0,))[0]
+    vocabulary = max(tokenizer.vocab_size, min(tokenizer.vocab_size + model.extra_vocab_size, rows))
     config = write_config(model, vocabulary, origin.config)
     family = family_of(config)
     is_same_family = family.model_type == origin.config.get("model_type")

@@ -89,7 +89,7 @@ def write_safetensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit
         size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards):
         numbered = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         path = (folder / f"{number}.part").rename(folder / (numbered if shards[1:] else _SINGLE))
