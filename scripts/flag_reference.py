@@ -53,7 +53,7 @@ def _older_flags() -> Iterator[str]:
 
 def page() -> str:
     import_megatron()
-    from megatron_ext.arguments import data_options, options
+    from megatron_ext.arguments import convert_options, data_options, inference_options, options
     from megatron_ext.preflight.check import CheckOptions
 
     lines = [HEADING]
@@ -67,6 +67,11 @@ def page() -> str:
     lines += _table("preprocess and train-tokenizer", data_options.InputOptions)
     lines += _table("preprocess", data_options.PreprocessOptions)
     lines += _table("train-tokenizer", data_options.TokenizerTrainingOptions)
+    lines += _table("import-hf", convert_options.ImportOptions)
+    lines += _table("export-hf", convert_options.ExportOptions)
+    lines += _table("import-hf and export-hf", convert_options.VerifyOptions)
+    lines += _table("evaluate", inference_options.EvaluateOptions)
+    lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
     return "\n".join([*lines, *_older_flags()])
 
 

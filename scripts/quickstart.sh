@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up, tokenize Python's own documentation, and train a small GPT on it.
+# Set up, tokenize Python's own documentation, train a small GPT on it, and print a sample.
 # Arguments are added to the training flags. Running it again continues from the last checkpoint.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -27,4 +27,7 @@ python pretrain_gpt.py \
     --log-interval 20 --eval-interval 20 --eval-iters 2 --tensorboard-dir "$run/tensorboard" \
     --save "$run/checkpoints" --load "$run/checkpoints" --save-interval 100 "$@"
 
-echo "The model is in $run/checkpoints."
+prompt="A class definition"
+sample=$(megatron-ext generate --load "$run/checkpoints" --prompt "$prompt" \
+    --max-new-tokens 48 --temperature 0.7)
+printf 'The model is in %s. A sample:\n\n%s\n' "$run/checkpoints" "$prompt$sample"

@@ -73,7 +73,7 @@ class DecodingOptions(Options):
     """How tokens are chosen. Without a flag that samples or searches, greedily."""
 
     max_new_tokens: int = 64
-    """The most tokens to add to a prompt."""
+    """The most tokens to add to a prompt. The default shrinks to the room that the model has."""
 
     min_new_tokens: int = 0
     """Forbid the end of the text until this many have been added."""

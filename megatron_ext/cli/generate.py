@@ -40,8 +40,12 @@ def main(argv: list[str]) -> None:
         prompts = read_prompts(options)
 
     with open_model(command, "--transformer-impl", "torch") as model, ExitStack() as stack:
+        is_fixed = command.given("max_new_tokens")
+        needed = decoding.max_new_tokens if is_fixed else max(1, decoding.min_new_tokens)
+        encoded = encode_prompts(prompts, model, options, needed)
+        room = model.max_length + 1 - max(map(len, encoded))
+        decoding.max_new_tokens = min(max(decoding.max_new_tokens, needed), room)
         generator = Generator(model, decoding)
-        encoded = encode_prompts(prompts, model, options, decoding.max_new_tokens)
         speaks = dist.get_rank() == 0
         stream: TextIO = sys.stdout
         if speaks:
@@ -84,7 +88,7 @@ def _decoding_problems(command: Command, options: DecodingOptions) -> Iterator[s
         yield f"{command.spell('top_p')} must be at most 1."
     if not math.isfinite(options.length_penalty):
         yield f"{command.spell('length_penalty')} must be a finite number."
-    if options.min_new_tokens > options.max_new_tokens:
+    if command.given("max_new_tokens") and options.min_new_tokens > options.max_new_tokens:
         yield f"{command.spell('min_new_tokens')} is above {command.spell('max_new_tokens')}."
     if "" in (options.stop or []):
         yield "--stop needs a string that is not empty."

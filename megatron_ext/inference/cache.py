@@ -1,18 +1,20 @@
-"""Decoding with a key-value cache, on Megatron's unchanged layers.
+"""Decoding with a key-value cache.
 
 Upstream's static cache keeps keys unrotated, rotates them all again at every step, and knows no
 padding. This one takes the place of the core attention, where keys are final.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
+from megatron_ext.inference.lean import lean_forward
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
 
@@ -119,16 +121,14 @@ def stepping(gpt: nn.Module) -> Iterator[Stepper]:
     """Inside, each forward pass of `gpt` takes only the tokens that are new."""
     stepper = Stepper()
     stand_ins = {"core_attention": _CachedAttention, "rotary_pos_emb": _ShiftedRotary}
-    swapped = [
-        (owner, name, child)
-        for owner in gpt.modules()
-        for name, child in owner.named_children()
-        if name in stand_ins
-    ]
-    try:
-        for owner, name, child in swapped:
-            setattr(owner, name, stand_ins[name](child, stepper))
+    with ExitStack() as swaps:
+        for owner in list(gpt.modules()):
+            for name, child in list(owner.named_children()):
+                if name in stand_ins:
+                    swaps.callback(setattr, owner, name, child)
+                    setattr(owner, name, stand_ins[name](child, stepper))
+        for layer in gpt.modules():
+            if isinstance(layer, TransformerLayer):
+                layer.forward = lean_forward(layer)
+                swaps.callback(delattr, layer, "forward")
         yield stepper
-    finally:
-        for owner, name, child in swapped:
-            setattr(owner, name, child)

@@ -1,6 +1,7 @@
 """From a checkpoint to a model, through Megatron's own start-up and loader."""
 
 import functools
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -34,7 +35,8 @@ def open_checkpoint(folder: str | os.PathLike[str], *flags: str) -> Iterator[Lan
     command = read_command([*_WEIGHTS_ONLY.split(), *_location(os.fspath(folder)), *flags])
     args, results = command.args, sys.stdout
     # Standard output is for results alone.
-    with redirect_stdout(sys.stderr), started(command, own_datasets=True) as job:
+    chatter = sys.stderr if args.verbose else io.StringIO()
+    with redirect_stdout(chatter), started(command, own_datasets=True) as job:
         config, tokenizer = job.config, job.files.tokenizer
         assert tokenizer is not None
         with blaming_set_up(command, lambda: False):

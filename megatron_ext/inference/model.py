@@ -1,14 +1,16 @@
 """A trained model, as evaluation and generation see it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
+from megatron_ext.inference.lean import linear
 
 
 @dataclass
@@ -53,12 +55,14 @@ class LanguageModel:
         embedded, rotary, *_ = self.gpt._preprocess(tokens.to(self.device), positions)
         return self.gpt.decoder(embedded, attention_mask=None, rotary_pos_emb=rotary)
 
-    def project(self, hidden: Tensor, head: nn.Module | None = None) -> Tensor:
+    def project(self, hidden: Tensor, head: Any = None) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""
         gpt = self.gpt
         tied = head is None and gpt.share_embeddings_and_output_weights
-        weight = gpt.shared_embedding_or_output_weight() if tied else None
-        share = gpt._scale_logits((head or gpt.output_layer)(hidden, weight)[0])
+        weight = (
+            gpt.shared_embedding_or_output_weight() if tied else (head or gpt.output_layer).weight
+        )
+        share = gpt._scale_logits(linear(hidden, weight))
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
         return logits[..., : self.vocabulary].float()
 

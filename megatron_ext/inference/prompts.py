@@ -69,7 +69,7 @@ def encode_prompts(
 
     encoded = [encode(prompt) for prompt in prompts]
     problems = [
-        f"{prompt.place}: its {len(tokens)} tokens and --max-new-tokens {new_tokens} are above "
+        f"{prompt.place}: its {len(tokens)} tokens and {new_tokens} new ones are above "
         f"{model.describe_limit()}"
         if tokens
         else f"{prompt.place} has no tokens."

@@ -7,7 +7,10 @@ MODELS = {
     "llama": f"{LLAMA} --mtp-num-layers 3 --mtp-use-repeated-layer",
     "deepseek": DEEPSEEK,
     "window": f"{LLAMA} --window-size 5,0 --window-attn-skip-freq 2 --rotary-percent 0.5",
-    "sinks": f"{LLAMA} --window-size 5,0 --softmax-type learnable --position-embedding-type yarn",
+    "sinks": f"{LLAMA} --window-size 5,0 --softmax-type learnable --position-embedding-type yarn "
+    "--rotary-scaling-factor 4 --qk-layernorm --add-qkv-bias --no-rope-freq 2",
+    "unusual": "--position-embedding-type rope --rotary-interleaved --attention-output-gate "
+    "--apply-layernorm-1p --no-bias-gelu-fusion",
 }
 
 

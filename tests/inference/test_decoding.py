@@ -5,7 +5,7 @@ import torch
 
 from megatron_ext.arguments.inference_options import DecodingOptions
 from megatron_ext.inference import speculation
-from megatron_ext.inference.cache import stepping
+from megatron_ext.inference.cache import Cache, stepping
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from tests.harness.corpora import EOD
@@ -26,12 +26,19 @@ def tokens(model, prompts=PROMPTS, **options):
     return [[each.tokens for each in best] for best in found]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "deepseek", "window", "sinks"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "deepseek", "window", "sinks", "unusual"])
 def test_the_cache_and_the_batch_change_nothing(checkpoint, name):
     with open_checkpoint(checkpoint(name)) as model:
         expected = [[uncached_greedy(model, prompt, 12)] for prompt in PROMPTS]
         assert tokens(model) == expected
         assert tokens(model, PROMPTS[1:2]) == expected[1:2]
+        row, cache = torch.tensor([PROMPTS[1]]), Cache(8)
+        whole = model.hidden(row)
+        with stepping(model.gpt) as stepper:
+            for part in (slice(0, 2), slice(2, 6), slice(6, 7)):
+                with stepper.continuing(cache, part.stop - part.start):
+                    hidden = model.hidden(row[:, part], torch.arange(7)[None, part])
+                torch.testing.assert_close(hidden, whole[part], atol=2e-5, rtol=0)
         beams = {"num_beams": 3, "n_best": 2, "repetition_penalty": 1.3}
         assert tokens(model, **beams) == [tokens(model, [p], **beams)[0] for p in PROMPTS]
 

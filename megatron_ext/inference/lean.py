@@ -1,0 +1,136 @@
+"""A layer's forward pass for decoding, where Python's share of a step rivals the arithmetic's.
+
+Megatron's layers pass through some 800 calls each, for features of training. This computes the
+same from the same weights. Any part that it does not recognize is called as it is.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerLayer
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
+from torch import Tensor
+
+from megatron_ext.kernels.norms import LayerNorm, RMSNorm
+
+Step = Callable[[Tensor], Tensor]
+
+_UNUSUAL_ATTENTION = "attention_output_gate rotary_interleaved qk_clip"
+_UNUSUAL_MLP = "activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset"
+_FEW_ROWS = 32
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = inputs.numel() // inputs.shape[-1]
+    if not (1 < rows <= _FEW_ROWS and inputs.is_cpu):
+        return F.linear(inputs, weight, bias)
+    # For a few rows, a CPU's BLAS is faster with the large matrix on the left.
+    output = (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return output if bias is None else output.add_(bias)
+
+
+def _with_bias(module: Any) -> Callable[..., Tensor]:
+    def run(*inputs: Any, **options: Any) -> Tensor:
+        output, bias = module(*inputs, **options)
+        return output if bias is None else output + bias
+
+    return run
+
+
+def _linear(module: Any) -> Step:
+    if type(module) in (ColumnParallelLinear, RowParallelLinear) and module.tp_group.size() == 1:
+        return functools.partial(linear, weight=module.weight, bias=module.bias)
+    return _with_bias(module)
+
+
+def _norm(module: Any) -> Step:
+    if type(module) not in (LayerNorm, RMSNorm) or module.zero_centered:
+        return module
+    shape, weight, eps = module.weight.shape, module.weight, module.eps
+    if type(module) is RMSNorm:
+        return lambda hidden: torch.rms_norm(hidden, shape, weight, eps)
+    bias = module.bias
+    return lambda hidden: F.layer_norm(hidden, shape, weight, bias, eps)
+
+
+def _is_usual(module: Any, kind: type, unusual: str) -> bool:
+    is_set = (getattr(module.config, name) for name in unusual.split())
+    return type(module) is kind and not any(is_set)
+
+
+def _mlp(module: Any) -> Step:
+    if not _is_usual(module, MLP, _UNUSUAL_MLP):
+        return _with_bias(module)
+    config, up, down = module.config, _linear(module.linear_fc1), _linear(module.linear_fc2)
+    activation = module.activation_func
+    if activation is F.gelu and config.bias_activation_fusion:  # What upstream's fusion computes.
+        activation = functools.partial(F.gelu, approximate="tanh")
+
+    def gated(hidden: Tensor) -> Tensor:
+        gate, value = up(hidden).chunk(2, dim=-1)
+        return down(activation(gate) * value)
+
+    return gated if config.gated_linear_unit else lambda hidden: down(activation(up(hidden)))
+
+
+@functools.lru_cache(maxsize=1)  # All layers of a step have the same angles.
+def _rotation(angles: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    cos, sin = angles.cos() * scale, angles.sin() * scale
+    sin[..., : sin.shape[-1] // 2] *= -1
+    return cos.to(dtype), sin.to(dtype)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    if width < heads.shape[-1]:
+        return torch.cat([_rotated(heads[..., :width], cos, sin), heads[..., width:]], dim=-1)
+    return torch.addcmul(heads * cos, heads.roll(width // 2, dims=-1), sin)
+
+
+def _attention(module: Any) -> Callable[[Tensor, Tensor | None], Tensor]:
+    config = module.config
+    is_usual = _is_usual(module, SelfAttention, _UNUSUAL_ATTENTION)
+    if not is_usual or config.num_query_groups < module.world_size:
+        run = _with_bias(module)
+        return lambda hidden, angles: run(hidden, None, rotary_pos_emb=angles)
+    qkv, out = _linear(module.linear_qkv), _linear(module.linear_proj)
+    core, scale = module.core_attention.forward, module._yarn_concentration_factor
+    groups, channels = module.num_query_groups_per_partition, config.kv_channels
+    rotates = not (config.no_rope_freq and config.no_rope_freq[module.layer_number - 1])
+    norms = module.q_layernorm, module.k_layernorm
+    query_norm, key_norm = (None if isinstance(n, IdentityOp | None) else _norm(n) for n in norms)
+
+    def attend(hidden: Tensor, angles: Tensor | None) -> Tensor:
+        # Each group is its queries, a key and a value.
+        heads = qkv(hidden).view(*hidden.shape[:2], groups, -1, channels)
+        query, key, value = heads[..., :-2, :].flatten(2, 3), heads[..., -2, :], heads[..., -1, :]
+        if query_norm and key_norm:
+            query, key = query_norm(query), key_norm(key)
+        if angles is not None and rotates:
+            cos, sin = _rotation(angles, scale, hidden.dtype)
+            query, key = _rotated(query, cos, sin), _rotated(key, cos, sin)
+        return out(core(query, key, value))
+
+    return attend
+
+
+def lean_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, None]]:
+    """For a layer whose core attention takes no mask."""
+    if layer.config.fp32_residual_connection or not isinstance(layer.cross_attention, IdentityOp):
+        return layer.forward
+    first_norm, second_norm = _norm(layer.input_layernorm), _norm(layer.pre_mlp_layernorm)
+    attention, mlp = _attention(layer.self_attention), _mlp(layer.mlp)
+
+    def forward(
+        hidden_states: Tensor, *, rotary_pos_emb: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        hidden = hidden_states + attention(first_norm(hidden_states), rotary_pos_emb)
+        return hidden + mlp(second_norm(hidden)), None
+
+    return forward

@@ -1,0 +1,110 @@
+"""Time decoding beside transformers' generate, and speculation beside plain greedy decoding."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_ext import cli
+from megatron_ext.compat.imports import import_megatron
+
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
+PROMPTS = [
+    "The history of the city begins with",
+    "A class definition is",
+    "When an exception is raised inside a function, the interpreter",
+    "In 1905, a young clerk at the patent office published",
+    "The return value of this method is",
+    "To make bread you need",
+    "Assignment statements are used to",
+    "It was late in the evening when the train finally reached the",
+]
+# A name, the number of prompts, and the number of beams.
+CASES = [("greedy, 1 prompt", 1, 1), ("greedy, 8 prompts", 8, 1), ("4 beams, 1 prompt", 1, 4)]
+
+Side = Callable[[], list[list[int]]]
+
+
+def race(sides: list[Side], rounds: int) -> tuple[list[float], bool]:
+    """Each side's median tokens per second, and whether all gave the same tokens."""
+    outputs = [side() for side in sides]  # Also their warm-up.
+    seconds: list[list[float]] = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, times in zip(sides, seconds, strict=True):
+            start = time.perf_counter()
+            side()
+            times.append(time.perf_counter() - start)
+    tokens = sum(map(len, outputs[0]))
+    return [tokens / statistics.median(t) for t in seconds], all(o == outputs[0] for o in outputs)
+
+
+def our_side(model: Any, prompts: list[str], **options: Any) -> tuple[Side, Any]:
+    from megatron_ext.arguments.inference_options import DecodingOptions
+    from megatron_ext.inference.generation import Generator
+
+    generator = Generator(model, DecodingOptions(**options))
+    encoded = [model.encode(prompt, "a prompt") for prompt in prompts]
+    return lambda: [best[0].tokens for best in generator(encoded)], generator.tally
+
+
+def transformers_side(name: str, device: torch.device, prompts: list[str], **options: Any) -> Side:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True).to(device)
+    options |= {"do_sample": False, "pad_token_id": tokenizer.pad_token_id}
+    return lambda: model.generate(**inputs, **options)[:, inputs.input_ids.shape[1] :].tolist()
+
+
+def beside_transformers(name: str, tokens: int, rounds: int) -> None:
+    from megatron_ext.inference.loading import open_checkpoint
+
+    with tempfile.TemporaryDirectory() as scratch:
+        cli.main(["import-hf", name, str(folder := Path(scratch, "checkpoint"))])
+        with open_checkpoint(folder, "--transformer-impl", "torch") as model:
+            print(f"\n{name}\n\n| case | ours, tokens/s | transformers | ratio | same tokens |")
+            print("| --- " * 5 + "|")
+            for case, count, beams in CASES:
+                options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "num_beams": beams}
+                ours, _ = our_side(model, PROMPTS[:count], **options)
+                theirs = transformers_side(name, model.device, PROMPTS[:count], **options)
+                (fast, slow), same = race([ours, theirs], rounds)
+                print(f"| {case} | {fast:.1f} | {slow:.1f} | {fast / slow:.2f}x | {same} |")
+
+
+def speculation(folder: str, tokens: int, rounds: int) -> None:
+    from megatron_ext.inference.loading import open_checkpoint
+
+    with open_checkpoint(folder, "--transformer-impl", "torch") as model:
+        drafting, tally = our_side(model, PROMPTS, max_new_tokens=tokens, speculative=True)
+        singles = [our_side(model, [prompt], max_new_tokens=tokens)[0] for prompt in PROMPTS]
+        (fast, slow), same = race([drafting, lambda: [side()[0] for side in singles]], rounds)
+    print(
+        f"{folder}: acceptance rate {tally.accepted / tally.drafted:.1%}, {fast:.1f} against "
+        f"{slow:.1f} tokens/s, {fast / slow:.2f}x; same tokens: {same}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", default=MODELS, help="hub names or folders")
+    parser.add_argument("--speculative", metavar="DIR", help="a checkpoint with MTP depths")
+    parser.add_argument("--tokens", type=int, default=64, help="new tokens for each prompt")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each side")
+    options = parser.parse_args()
+    import_megatron()
+    for name in options.models:
+        beside_transformers(name, options.tokens, options.rounds)
+    if options.speculative:
+        speculation(options.speculative, options.tokens, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
