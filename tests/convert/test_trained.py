@@ -34,7 +34,8 @@ class OneSample(torch.utils.data.Dataset):
 
 
 def run(flags, base):
-    return train(flags, base=base, dataset_provider=lambda *_, **__: [OneSample()] * 3)
+    with torch.compiler.set_stance("force_eager"):
+        return train(flags, base=base, dataset_provider=lambda *_, **__: [OneSample()] * 3)
 
 
 def their_loss(folder):
