@@ -36,7 +36,9 @@ _EXPERTS = """
     moe_router_topk moe_router_score_function moe_router_enable_expert_bias moe_router_num_groups
     moe_router_group_topk moe_router_topk_scaling_factor moe_latent_size moe_shortcut_connection
     moe_apply_probs_on_input moe_router_force_load_balancing moe_mlp_glu_interleave_size
+    moe_router_load_balancing_type
 """
+_LATENT_EPSILON = 1e-6
 _YARN_DEFAULTS = dict(zip(_YARN.split(), (4096, 32.0, 1.0, True), strict=True))
 
 
@@ -71,6 +73,8 @@ def normalized(args: Namespace) -> Namespace:
     model.moe_layer_freq = pattern
     model.moe_ffn_hidden_size = model.moe_ffn_hidden_size or model.ffn_hidden_size
     model.moe_router_topk_scaling_factor = model.moe_router_topk_scaling_factor or 1.0
+    if model.moe_router_load_balancing_type not in ("sinkhorn", ["sinkhorn"]):
+        model.moe_router_load_balancing_type = "aux_loss"  # Only Sinkhorn has scores of its own.
     if model.moe_router_group_topk in (None, model.moe_router_num_groups):
         model.moe_router_num_groups = model.moe_router_group_topk = None
 
@@ -104,6 +108,14 @@ def facts(model: Namespace) -> dict[str, Any]:
     }
     dests = (dest for group, applies in relevant.items() if applies for dest in group.split())
     return {dest: getattr(model, dest, None) for dest in dests}
+
+
+def latent_epsilon_caveats(model: Namespace) -> Iterator[str]:
+    if model.multi_latent_attention and model.layernorm_epsilon != _LATENT_EPSILON:
+        yield (
+            f"transformers gives the latents' norms an epsilon of {_LATENT_EPSILON}, and Megatron "
+            f"this model's {model.layernorm_epsilon}. --verify measures the difference."
+        )
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,11 @@ def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
         for dest, value in values.items()
         if dest in _SIZES.split() and not (isinstance(value, int | float) and value > 0)
     ]
+    problems += [
+        f"config.json gives {dest} the value {value!r}, which is not a probability."
+        for dest, value in values.items()
+        if dest.endswith("_dropout") and not (isinstance(value, int | float) and 0 <= value <= 1)
+    ]
     known = " ".join([_KEPT, _DROPPED, *(rule.keys for rule in family.rules)]).split()
     known += [alias for key, alias in parsed.attribute_map.items() if key in known]
     problems += [
@@ -114,7 +119,9 @@ def write_config(model: Namespace, vocabulary: int, original: Values) -> Values:
 def _lost_in(config: Values, model: Namespace) -> list[str]:
     """Reading a config back shows what it could not say, so no rule has to know its own limits."""
     try:
-        theirs = normalized(with_defaults(read_config(config)))
+        # transformers would warn that a family's default ids lie outside this vocabulary.
+        without_ids = config | {"bos_token_id": None, "eos_token_id": None}
+        theirs = normalized(with_defaults(read_config(without_ids)))
     except UsageError as error:
         return list(error.problems)
     return [

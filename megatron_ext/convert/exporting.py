@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ext.arguments.checkpoint_args import tokenizer_paths
 from megatron_ext.arguments.convert_options import ExportOptions
-from megatron_ext.convert.architecture import normalized
+from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized
 from megatron_ext.convert.configs import family_of, write_config
 from megatron_ext.convert.folders import building, require_unused
 from megatron_ext.convert.hf_files import write_json, write_safetensors
@@ -27,8 +27,6 @@ from megatron_ext.convert.torch_dist import CheckpointReader, Weights
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
-
-_LATENT_EPSILON = 1e-6
 
 
 def export_model(root: Path, target: Path, options: ExportOptions) -> str:
@@ -56,7 +54,7 @@ def export_model(root: Path, target: Path, options: ExportOptions) -> str:
     )
     dtype = str(weights["decoder.final_layernorm.weight"].dtype).removeprefix("torch.")
     ids = {"bos_token_id": None, "eos_token_id": tokenizer.eod}
-    notices = list(_caveats(model))
+    notices = list(_caveats(model, rows, vocabulary))
     with building(target) as draft:
         write_json(draft / "config.json", ids | config | {"dtype": dtype, "torch_dtype": dtype})
         if origin.generation_config:
@@ -119,11 +117,12 @@ def _buffers(step: Path) -> Iterator[tuple[str, Tensor]]:
         yield from load_file(step / BUFFERS).items()
 
 
-def _caveats(model: Namespace) -> Iterator[str]:
-    if model.multi_latent_attention and model.layernorm_epsilon != _LATENT_EPSILON:
+def _caveats(model: Namespace, rows: int, vocabulary: int) -> Iterator[str]:
+    yield from latent_epsilon_caveats(model)
+    if rows - vocabulary >= model.make_vocab_size_divisible_by * model.tensor_model_parallel_size:
         yield (
-            f"transformers gives the latents' norms an epsilon of {_LATENT_EPSILON}, not this "
-            f"model's {model.layernorm_epsilon}. --verify measures the difference."
+            f"only {vocabulary} of the embedding's {rows} rows are exported, which drops more than "
+            "the usual padding. Is this the tokenizer that the model was trained with?"
         )
     if model.num_experts and model.moe_expert_capacity_factor:
         yield "transformers drops no tokens, as --moe-expert-capacity-factor did in training."

@@ -2,8 +2,8 @@
 
 import math
 import re
-import shutil
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from megatron_ext.arguments.convert_options import ImportOptions
 from megatron_ext.convert import tokenizer_files
-from megatron_ext.convert.architecture import normalized, with_defaults
+from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized, with_defaults
 from megatron_ext.convert.configs import family_of, load_json, read_config
 from megatron_ext.convert.families import Family
 from megatron_ext.convert.folders import building, require_unused
-from megatron_ext.convert.hf_files import SafetensorsReader, fetch
+from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
 from megatron_ext.convert.links import HEAD, depth_tables, disagreements, links
 from megatron_ext.convert.origin import BUFFERS, Origin
+from megatron_ext.convert.rules import Values, refusal
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
@@ -34,6 +35,7 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     # The config comes first, so that a refusal does not wait for the weights' download.
     config = load_json(fetch(name, options.revision, ["config.json"]) / "config.json")
     family, args = family_of(config), with_defaults(read_config(config, options.ignore_config_keys))
+    _require_routable(args)
     patterns = ["config.json", "model*.safetensors*", *tokenizer_files.FILES]
     source = fetch(name, options.revision, patterns)
     tensors = SafetensorsReader(source)
@@ -64,7 +66,7 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     args.kv_channels, args.add_qkv_bias = model.kv_channels, model.add_qkv_bias
     args.no_save_optim = args.no_save_rng = True
     with building(target) as draft:
-        _take_tokenizer(args, source, draft / "tokenizer", target.resolve() / "tokenizer")
+        _take_tokenizer(args, source, config, draft / "tokenizer", target.resolve() / "tokenizer")
         writer = CheckpointWriter(draft, args)
         for link in plan:
             tensor = link.join([tensors[each] for each in link.names])
@@ -73,7 +75,30 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
         writer.finish()
         if buffers:
             save_file({each: tensors[each] for each in buffers}, writer.folder / BUFFERS)
+    print_notices(list(_caveats(model, config)))
     return source
+
+
+def _require_routable(args: Namespace) -> None:
+    """Megatron would refuse these only when the checkpoint is loaded."""
+    if not args.num_experts:
+        return
+    chosen = args.moe_router_topk
+    if chosen > args.num_experts:
+        raise refusal("num_experts_per_tok", chosen, f"there are {args.num_experts} experts")
+    is_normalized = args.moe_router_score_function == "softmax" and not args.moe_router_pre_softmax
+    if chosen == 1 and is_normalized:
+        reason = "Megatron does not normalize the score of a single expert"
+        raise refusal("num_experts_per_tok", chosen, reason)
+
+
+def _caveats(model: Namespace, config: Values) -> Iterator[str]:
+    yield from latent_epsilon_caveats(model)
+    if config.get("embd_pdrop", model.hidden_dropout) != model.hidden_dropout:
+        yield (
+            f"config.json has embd_pdrop = {config['embd_pdrop']}, but in Megatron the embedding "
+            f"has the dropout of resid_pdrop, {model.hidden_dropout}."
+        )
 
 
 def _are_equal(tensors: SafetensorsReader, first: str, second: str) -> bool:
@@ -96,13 +121,15 @@ def _settle_depths(args: Namespace, family: Family, base: str, tensors: Safetens
         args.num_nextn_predict_layers = args.mtp_num_layers
 
 
-def _take_tokenizer(args: Namespace, source: Path, draft: Path, final: Path) -> None:
+def _take_tokenizer(
+    args: Namespace, source: Path, config: Values, draft: Path, final: Path
+) -> None:
     if not tokenizer_files.has_tokenizer(source):
         print_notices([f"{source} has no tokenizer, so the checkpoint gets a NullTokenizer."])
         args.tokenizer_type = "NullTokenizer"
         return
     tokenizer_files.copy_tokenizer(source, draft)
-    shutil.copyfile(source / "config.json", draft / "config.json")  # It can pick the class.
+    write_json(draft / "config.json", config)  # It can pick the class.
     args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", str(draft)
     tokens = build_tokenizer(tokenizer_config_from_args(args)).vocab_size
     if tokens > args.vocab_size:

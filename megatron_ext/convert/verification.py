@@ -1,10 +1,13 @@
 """`--verify`: a checkpoint's logits, held against those of transformers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import transformers
 
+from megatron_ext.convert.configs import load_json
 from megatron_ext.inference.loading import open_checkpoint
 
 _BATCH, _LENGTH = 2, 128
@@ -12,9 +15,15 @@ _BATCH, _LENGTH = 2, 128
 
 def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> float:
     """The largest, in fp32, on seeded random tokens. The two models are loaded in turn."""
-    with torch.no_grad():
+    # transformers' own reader stumbles over a byte-order mark, which the import has accepted.
+    config = transformers.AutoConfig.for_model(**load_json(hf_folder / "config.json"))
+    with torch.no_grad(), _without_load_report():
         theirs = transformers.AutoModelForCausalLM.from_pretrained(
-            hf_folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            hf_folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
         ).eval()
         shape = (_BATCH, min(_LENGTH, theirs.config.max_position_embeddings))
         seeded = torch.Generator().manual_seed(0)
@@ -23,6 +32,17 @@ def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> flo
         del theirs
     with open_checkpoint(str(checkpoint), "--device", "cpu", *more_flags) as ours:
         return float((ours.logits(tokens) - expected).abs().max())
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It lists each tensor of the MTP depths as unexpected. Other gaps show in the logits."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 def verify(checkpoint: Path, hf_folder: Path, tolerance: float, *more_flags: str) -> None:

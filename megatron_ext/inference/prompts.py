@@ -1,5 +1,7 @@
 """Prompts, from the command line or a file, and their tokens."""
 
+import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from megatron_ext.errors import UsageError
 from megatron_ext.inference.model import LanguageModel
 
 _MOST_PROBLEMS = 10
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ def read_prompts(options: PromptOptions) -> list[Prompt]:
     text = read_text(path)
     is_named_text = path.lower().endswith(".txt")
     if path.lower().endswith((".jsonl", ".json", ".ndjson")) or (
-        text.lstrip().startswith('{"') and not is_named_text
+        _JSON_OBJECT.match(text) and not is_named_text
     ):
         prompts = [_from_json(place, value) for place, value in json_lines(path, text)]
     else:
@@ -65,6 +68,10 @@ def encode_prompts(
         messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
         if options.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system}, *messages]
+        try:
+            json.dumps(messages, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{prompt.place} is not valid Unicode.") from error
         return template.encode(messages, prompt.place)
 
     encoded = [encode(prompt) for prompt in prompts]

@@ -1,12 +1,17 @@
+import codecs
 import json
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+from megatron_ext.arguments.inference_options import PromptOptions
 from megatron_ext.cli import main
 from megatron_ext.convert import keys, verification
-from tests.convert.tiny_models import save_model, tensors_in
+from megatron_ext.inference.prompts import read_prompts
+from tests.convert.tiny_models import save_model, save_tokenizer, tensors_in
 
 
 def edit_config(folder, **changes):
@@ -24,6 +29,63 @@ def test_all_config_values_without_a_counterpart_are_named(llama, refusal):
     edit_config(llama, hidden_act="relu", rope_parameters=rope, mlp_bias=True, made_by="me")
     message = refusal(["import-hf", llama, llama / "out"])
     assert all(word in message for word in ("hidden_act", "dynamic", "mlp_bias", "made_by"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected"),
+    [
+        ("num_experts_per_tok", 1, "a single expert"),
+        ("num_experts_per_tok", 9, "there are 4 experts"),
+        ("attention_dropout", float("nan"), "not a probability"),
+    ],
+)
+def test_what_would_not_train_is_not_imported(key, value, expected, tmp_path, refusal):
+    source = save_model("mixtral", tmp_path / "source")
+    edit_config(source, **{key: value})
+    assert expected in refusal(["import-hf", source, tmp_path / "in"])
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "expected"),
+    [("gpt2", "embd_pdrop", "embd_pdrop = 0.25"), ("deepseek-v2-lite", "rms_norm_eps", "epsilon")],
+)
+def test_values_that_are_followed_in_part_get_a_note(case, key, expected, tmp_path, capsys):
+    source = save_model(case, tmp_path / "source")
+    edit_config(source, **{key: 0.25})
+    main(["import-hf", str(source), f"{tmp_path}/in"])
+    assert expected in capsys.readouterr().err
+
+
+def test_a_config_with_a_byte_order_mark_is_imported_and_verified(llama):
+    save_tokenizer(llama)
+    path = llama / "config.json"
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    main(["import-hf", str(llama), f"{llama}/in", "--verify"])
+
+
+def test_a_smaller_tokenizer_does_not_cut_the_model_in_silence(llama, tmp_path, capsys):
+    save_tokenizer(llama)
+    main(["import-hf", str(llama), f"{tmp_path}/in"])
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    small = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="a")
+    small.save_pretrained(tmp_path / "small")
+    main(f"export-hf {tmp_path}/in {tmp_path}/out --tokenizer-model {tmp_path}/small".split())
+    assert "only 4 of the embedding's 264 rows" in capsys.readouterr().err
+
+
+def test_a_chat_with_half_a_surrogate_pair_is_refused(llama, tmp_path, refusal):
+    save_tokenizer(llama)
+    main(["import-hf", str(llama), f"{tmp_path}/in"])
+    path = tmp_path / "chats.jsonl"
+    path.write_text(json.dumps({"messages": [{"role": "user", "content": "\ud83d"}]}))
+    message = refusal(f"generate --load {tmp_path}/in --prompts-file {path}")
+    assert "line 1 is not valid Unicode" in message
+
+
+def test_json_prompts_are_recognized_with_a_space_after_the_brace(tmp_path):
+    (tmp_path / "prompts").write_text('{ "prompt": "one" }\n')
+    (prompt,) = read_prompts(PromptOptions(prompts_file=f"{tmp_path}/prompts"))
+    assert prompt.record == {"prompt": "one"}
 
 
 def test_a_harmless_key_can_be_waved_through(llama):

@@ -109,3 +109,9 @@ def test_what_no_family_can_express_is_named(tmp_path, refusal):
     assert "qk_l2_norm is True" in message
     assert "lacks that step" in refusal(f"export-hf {tmp_path}/run {tmp_path}/out --ckpt-step 7")
     assert not (tmp_path / "out").exists()
+
+
+def test_sinkhorn_routing_is_not_exported_as_mixtral(tmp_path, refusal):
+    sinkhorn = "--num-experts 4 --moe-router-load-balancing-type sinkhorn"
+    run(f"{LLAMA} {ONE_STEP} {sinkhorn} --save {tmp_path}/run", TINY)
+    assert "'sinkhorn' in the checkpoint" in refusal(f"export-hf {tmp_path}/run {tmp_path}/out")
