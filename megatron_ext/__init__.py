@@ -10,14 +10,24 @@ if TYPE_CHECKING:
         pretrain,
         remove_original_params,
     )
+    from megatron_ext.models.retro.config import RetroConfig
 
 __version__ = "0.1.0"
-__all__ = ["parse_and_validate_args", "parse_args", "pretrain", "remove_original_params"]
+__all__ = [
+    "RetroConfig",
+    "parse_and_validate_args",
+    "parse_args",
+    "pretrain",
+    "remove_original_params",
+]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "RetroConfig":
+        importlib.import_module("megatron_ext.compat.imports").import_megatron()
+        return importlib.import_module("megatron_ext.models.retro.config").RetroConfig
     return getattr(importlib.import_module("megatron_ext.api"), name)
 
 

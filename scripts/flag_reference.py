@@ -53,14 +53,20 @@ def _older_flags() -> Iterator[str]:
 
 def page() -> str:
     import_megatron()
-    from megatron_ext.arguments import convert_options, data_options, inference_options, options
+    from megatron_ext.arguments import (
+        convert_options,
+        data_options,
+        groups,
+        inference_options,
+        retro_options,
+    )
     from megatron_ext.preflight.check import CheckOptions
 
     lines = [HEADING]
-    for name, group in options.OPTION_GROUPS.items():
+    for name, group in groups.OPTION_GROUPS.items():
         lines += _table(f"Training: {name}", group)
     lines.append("\n## Training: more choices\n\n| flag | choices | meaning |\n| --- | --- | --- |")
-    for dest, (choices, meaning) in options.EXTRA_CHOICES.items():
+    for dest, (choices, meaning) in groups.EXTRA_CHOICES.items():
         listed = ", ".join(f"`{choice}`" for choice in choices)
         lines.append(f"| `--{dest.replace('_', '-')}` | {listed} | {meaning} |")
     lines += _table("check", CheckOptions)
@@ -72,6 +78,8 @@ def page() -> str:
     lines += _table("import-hf and export-hf", convert_options.VerifyOptions)
     lines += _table("evaluate", inference_options.EvaluateOptions)
     lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
+    lines += _table("evaluate and generate", inference_options.NeighborOptions)
+    lines += _table("retro build", retro_options.ProjectOptions, retro_options.IndexOptions)
     return "\n".join([*lines, *_older_flags()])
 
 

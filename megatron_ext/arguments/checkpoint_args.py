@@ -9,8 +9,10 @@ from pathlib import Path
 from megatron.training.checkpointing import load_args_from_checkpoint
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.arguments.settings import CHECKPOINT
 from megatron_ext.arguments.upstream import blaming_the_flags
+from megatron_ext.errors import UsageError
 
 # Parts of the architecture that upstream stores and does not restore.
 _ALSO_RESTORED = """
@@ -23,14 +25,26 @@ _ALSO_RESTORED = """
     qk_pos_emb_head_dim v_head_dim moe_router_num_groups moe_router_group_topk
     moe_shared_expert_gate make_vocab_size_divisible_by num_nextn_predict_layers
     share_mtp_embedding_and_output_weight bias_gelu_fusion yarn_correction_range_round_to_int
-    extra_vocab_size hf_origin
+    extra_vocab_size hf_origin activation_func_clamp_value glu_linear_offset softmax_scale
+    moe_apply_probs_on_input moe_router_dtype use_mup mup_base_hidden_size mup_base_head_dim
+    mup_embedding_mult mup_output_mult mup_attn_scale_power
 """
-_TOKENIZER_FILES = "vocab_file merge_file vocab_size eod_token"
+_TOKENIZER_FILES = """
+    vocab_file merge_file vocab_size eod_token special_tokens tiktoken_num_special_tokens
+    tokenizer_hf_no_include_special_tokens tokenizer_sentencepiece_legacy
+    tokenizer_sentencepiece_ignore_extra_whitespaces
+"""
 
 
 def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace | None]:
     """`args` as upstream would restore them from the folder `dest`, and all that it stores."""
-    restored = copy.copy(args)
+    restored, root = copy.copy(args), getattr(args, dest)
+    steps = sorted(path.name for path in Path(root).glob("iter_*"))
+    if args.ckpt_step and steps and f"iter_{args.ckpt_step:07d}" not in steps:
+        raise UsageError(
+            f"{Path(root, f'iter_{args.ckpt_step:07d}')} does not exist. "
+            f"{root} has: {', '.join(steps[-5:])}."
+        )
     with redirect_stdout(io.StringIO()):
         result = load_args_from_checkpoint(restored, load_arg=dest)
     return restored, result[1] if isinstance(result, tuple) else None
@@ -72,6 +86,9 @@ def apply_checkpoint_args(command: Command) -> None:
     for dest in (_ALSO_RESTORED + (_TOKENIZER_FILES if same_tokenizer else "")).split():
         if hasattr(stored, dest):
             setattr(restored, dest, getattr(stored, dest))
+    if args.bf16 or args.fp16:
+        restored.fp32_residual_connection = getattr(stored, "fp32_residual_connection", False)
+    vars(restored).update(stored_retro(stored))
     if same_tokenizer:
         vars(restored).update(moved)
     for dest, value in vars(restored).items():

@@ -30,6 +30,8 @@ class Command:
     """The last release that can have run this command, and the flag that shows it."""
     final: Any = None
     """Once validated: a copy of its config, with the values that `pretrain()` will derive."""
+    opens_files: bool = True
+    """Off where a command is judged far from its files."""
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 

@@ -99,6 +99,12 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
         lambda args: args.profile,
         "profile_ use_pytorch_profiler use_hip_profiler pytorch_profiler_",
     ),
+    (
+        "--retro-add-retriever",
+        lambda args: args.retro_add_retriever,
+        "retro_layers retro_encoder_ retro_num_ retro_attention_gate retro_freeze_base "
+        "retro_final_norm retro_shuffle_neighbors retro_verify_neighbor_count",
+    ),
     ("--fim-data", lambda args: args.fim_data, "fim_"),
     (
         "--transformer-impl local or transformer_engine, since torch has its own fused loss",

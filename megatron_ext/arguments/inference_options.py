@@ -1,13 +1,8 @@
 """The options of evaluate and generate. Each field is one flag, and its docstring is its help."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from megatron_ext.arguments.options import Options
-
-
-def _flag(default: Any, **argparse_meta: Any) -> Any:
-    return field(default=default, metadata={"argparse_meta": argparse_meta})
+from megatron_ext.arguments.options import Options, flag
 
 
 @dataclass
@@ -23,6 +18,9 @@ class EvaluateOptions(Options):
     split: str | None = None
     """A run's --split. Only the validation part of each corpus is then read."""
 
+    allow_tokenizer_mismatch: bool = False
+    """Score a corpus that its .meta.json says was made with another tokenizer."""
+
     seq_length: int | None = None
     """The tokens in a window. By default, the length that the model was trained at, up to 2048."""
 
@@ -32,11 +30,19 @@ class EvaluateOptions(Options):
     max_tokens: int | None = None
     """Score at most this many tokens of the text, or of each corpus."""
 
-    batch_size: int = _flag(1, arg_names=["--batch-size", "--micro-batch-size"])
+    batch_size: int = flag(1, arg_names=["--batch-size", "--micro-batch-size"])
     """The windows in one forward pass."""
 
     json: bool = False
     """Print the result as one JSON object."""
+
+
+@dataclass
+class NeighborOptions(Options):
+    """What a Retro model retrieves."""
+
+    show_neighbors: bool = False
+    """Print each chunk and the neighbours that it was given, on standard error."""
 
 
 @dataclass
@@ -96,7 +102,7 @@ class DecodingOptions(Options):
     length_penalty: float = 1.0
     """A beam's log-probability is divided by its length to this power."""
 
-    n_best: int = _flag(1, arg_names=["--n-best", "--num-return-sequences"])
+    n_best: int = flag(1, arg_names=["--n-best", "--num-return-sequences"])
     """The continuations for each prompt: the best beams, or independent samples."""
 
     repetition_penalty: float = 1.0
@@ -105,7 +111,7 @@ class DecodingOptions(Options):
     no_repeat_ngram_size: int = 0
     """Never repeat a run of this many tokens."""
 
-    stop: list[str] | None = _flag(None, action="extend")
+    stop: list[str] | None = flag(None, action="extend")
     """Strings that end a continuation, and are not part of it."""
 
     speculative: bool = False

@@ -1,6 +1,6 @@
 """Our own options. Each field is one flag, and its docstring is that flag's help."""
 
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
@@ -10,6 +10,10 @@ class Options:
     def from_args(cls, args: Namespace) -> Self:
         declared: Any = cls
         return cls(**{field.name: getattr(args, field.name) for field in fields(declared)})
+
+
+def flag(default: Any, **argparse_meta: Any) -> Any:
+    return field(default=default, metadata={"argparse_meta": argparse_meta})
 
 
 @dataclass
@@ -72,13 +76,33 @@ class DataOptions(Options):
 
 @dataclass
 class RetroOptions(Options):
-    """Retro's training flags. They parse, but a run that uses them is refused as not available."""
+    """Training with retrieval."""
 
     retro_project_dir: str | None = None
-    """The folder of the chunk database, the index and the neighbours."""
+    """The folder of the chunk database, the index and the neighbours. It sets the data."""
 
-    retro_add_retriever: bool = False
-    """Add the neighbour encoder and the chunked cross-attention."""
+    retro_add_retriever: bool = flag(False, action=BooleanOptionalAction)
+    """Add the neighbour encoder and the chunked cross-attention. Without them, a GPT is trained
+    on the same samples."""
+
+    retro_layers: list[int] | None = None
+    """The layers with cross-attention, counted from 1. By default every third: from 9 above 15
+    layers, else from 6, and below 6 layers from the middle."""
+
+    retro_chunk_length: int | None = None
+    """The tokens in a chunk. By default the project's, and 64 with --mock-data."""
+
+    retro_freeze_base: bool = False
+    """Train only the encoder and the cross-attention."""
+
+    retro_shuffle_neighbors: bool = False
+    """Give each sample another one's neighbours, as a control."""
+
+    retro_final_norm: bool = flag(True, arg_names=["--retro-no-final-norm"])
+    """Leave out the decoder's final norm, as megatron-core 0.15 does."""
+
+    retro_encoder_rotary: bool = flag(True, arg_names=["--retro-no-encoder-rotary"])
+    """Leave rotary positions out of the encoder, as megatron-core 0.15 does."""
 
     retro_cyclic_train_iters: int | None = None
     """The number of steps, with the cyclic data loader."""
@@ -101,11 +125,8 @@ class RetroOptions(Options):
     retro_attention_gate: float = 1.0
     """The multiplier of the cross-attention's output."""
 
-    retro_verify_neighbor_count: bool = field(
-        default=True,
-        metadata={"argparse_meta": {"arg_names": ["--retro-no-verify-neighbor-count"]}},
-    )
-    """Do not check that every chunk has its neighbours."""
+    retro_verify_neighbor_count: bool = flag(True, arg_names=["--retro-no-verify-neighbor-count"])
+    """Do not check that every chunk has its neighbours. Those that are missing are padding."""
 
 
 @dataclass
@@ -157,31 +178,3 @@ class ProfilerOptions(Options):
 
 def mtp_has_own_tables(args: Namespace) -> bool:
     return args.num_nextn_predict_layers > 0 and not args.share_mtp_embedding_and_output_weight
-
-
-OPTION_GROUPS: dict[str, type[Options]] = {
-    "launch": LaunchOptions,
-    "scripts": ScriptOptions,
-    "tokenizers": TokenizerOptions,
-    "data": DataOptions,
-    "kernels": KernelOptions,
-    "multi-token prediction": MTPOptions,
-    "profilers": ProfilerOptions,
-    "Retro": RetroOptions,
-}
-
-# Upstream's flags that get more choices: the choices, and what they add to the help.
-EXTRA_CHOICES = {
-    "normalization": (
-        ("LightopRMSNorm",),
-        "LightopRMSNorm is RMSNorm on the lightop library where that is installed.",
-    ),
-    "tokenizer_type": (
-        ("Llama3Tokenizer", "QwenTokenizer", "DeepSeekV2Tokenizer"),
-        "Llama3Tokenizer, QwenTokenizer and DeepSeekV2Tokenizer read their makers' files.",
-    ),
-    "transformer_impl": (
-        ("torch",),
-        "torch is tuned PyTorch kernels, and the default without Transformer Engine.",
-    ),
-}

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from megatron.training.argument_utils import ArgumentGroupFactory
 from megatron.training.arguments import add_megatron_arguments
 
-from megatron_ext.arguments.options import EXTRA_CHOICES, OPTION_GROUPS
+from megatron_ext.arguments.groups import EXTRA_CHOICES, OPTION_GROUPS
 from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.errors import UsageError
 
@@ -79,7 +79,9 @@ def borrow_arguments(parser: ArgumentParser, title: str, dests: Collection[str])
 
 def _add_our_choices(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_ext choices")
-    for original in [action for action in parser._actions if action.dest in EXTRA_CHOICES]:
+    for original in [
+        each for each in parser._actions if each.choices and each.dest in EXTRA_CHOICES
+    ]:
         dest = original.dest
         choices, explanation = EXTRA_CHOICES[dest]
         remove_original_params(parser, dest)

@@ -158,7 +158,7 @@ def _wrong_count(action: Action, setting: Setting, allow_more: bool) -> str | No
 
 def _note_repetition(command: Command, action: Action, setting: Setting) -> None:
     earlier = command.settings.get(action.dest)
-    accumulates = "Append" in type(action).__name__ or "Count" in type(action).__name__
+    accumulates = any(word in type(action).__name__ for word in ("Append", "Extend", "Count"))
     if earlier and earlier.source == setting.source and not accumulates:
         if (earlier.flag, earlier.values) == (setting.flag, setting.values):
             command.notices.append(f"{setting} is given twice.")

@@ -29,7 +29,8 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         q_lora_rank kv_lora_rank v_head_dim tensorboard_log_interval rotary_base lr_decay_iters
         lr_decay_samples num_dataset_builder_threads distributed_timeout_minutes
         num_distributed_optimizer_instances moe_router_num_groups moe_router_group_topk
-        rotary_seq_len_interpolation_factor
+        rotary_seq_len_interpolation_factor retro_cyclic_train_iters retro_encoder_layers
+        retro_num_neighbors retro_num_retrieved_chunks retro_layers retro_chunk_length
         """,
     ),
     (
@@ -40,6 +41,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lr_warmup_iters lr_warmup_samples lr_warmup_init num_workers num_experts mtp_num_layers
         num_nextn_predict_layers mtp_loss_scale extra_vocab_size moe_aux_loss_coeff moe_z_loss_coeff
         mtp_loss_scaling_factor adam_eps exit_interval exit_duration_in_mins profile_step_start
+        retro_attention_gate
         """,
     ),
     (
@@ -51,7 +53,10 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     (
         "at least 0 and below 1",
         lambda value: 0 <= value < 1,
-        "hidden_dropout attention_dropout adam_beta1 adam_beta2 lr_warmup_fraction",
+        """
+        hidden_dropout attention_dropout adam_beta1 adam_beta2 lr_warmup_fraction
+        retro_encoder_hidden_dropout retro_encoder_attention_dropout
+        """,
     ),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "rotary_percent"),
 ]

@@ -8,6 +8,7 @@ TYPED = "command line"
 CHECKPOINT = "checkpoint"
 CALLER = "the caller's default"
 OLD_DEFAULT = "--megatron-version"
+PROJECT = "Retro project"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Setting:
     @property
     def is_written(self) -> bool:
         """Whether someone wrote this for this run, on the command line or in a file."""
-        return self.source not in (CHECKPOINT, CALLER, OLD_DEFAULT)
+        return self.source not in (CHECKPOINT, CALLER, OLD_DEFAULT, PROJECT)
 
     @property
     def words(self) -> list[str]:

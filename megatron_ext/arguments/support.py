@@ -47,8 +47,6 @@ def unsupported(command: Command) -> Iterator[str]:
     if args.position_embedding_type in ("relative", "mrope"):
         yield f"{command.spell('position_embedding_type')} is not for text GPTs. Use rope."
 
-    if retro := [command.spell(dest) for dest in command.settings if dest.startswith("retro_")]:
-        yield f"{', '.join(retro)}: Retro is not available in this release."
     for flag in among("apply_residual_connection_post_layernorm"):
         yield f"{flag} is ignored by megatron-core 0.21, which would train another model."
     is_filled = (

@@ -20,6 +20,8 @@ from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.misfits import misfits
 from megatron_ext.arguments.resolved import resolved_settings
 from megatron_ext.arguments.resuming import resume_if_saved
+from megatron_ext.arguments.retro_project import apply_project
+from megatron_ext.arguments.retro_rules import follow_nvte_variables, retro_problems
 from megatron_ext.arguments.settings import CALLER
 from megatron_ext.arguments.support import unsupported
 from megatron_ext.arguments.translation import translate
@@ -44,9 +46,11 @@ def validate(
     resume_if_saved(command)
     command.problems += rules.out_of_range(command)
     command.problems += rules.misplaced_rank(command)
+    apply_project(command)
     fit_to_machine(command, machine)
+    follow_nvte_variables(command)
     translate(command, machine)
-    own_rules = (rules.conflicts, rules.indivisible, misfits, unsupported)
+    own_rules = (rules.conflicts, rules.indivisible, misfits, unsupported, retro_problems)
     for rule in (rules.missing_sizes, *more_rules, *own_rules):
         command.problems += rule(command)
 

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -19,6 +21,7 @@ COMMANDS = {
     "export-hf": "turn a Megatron checkpoint into a Hugging Face model",
     "evaluate": "measure a checkpoint's loss and perplexity",
     "generate": "continue prompts with a checkpoint",
+    "retro": "build the database, index and neighbours that Retro trains with",
 }
 
 
@@ -36,4 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.parse_args(words[:1] or ["--help"]).command
     with reporting_mistakes():
         import_megatron(words)
-        importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])
+        try:
+            importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])
+        except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(128 + signal.SIGPIPE) from None

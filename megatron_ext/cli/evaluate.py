@@ -17,7 +17,7 @@ from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.rules import malformed_split, not_positive
 from megatron_ext.cli.model_flags import add_model_flags, open_model
 from megatron_ext.cli.progress import progress_bar
-from megatron_ext.data import checks
+from megatron_ext.data import blends, checks
 from megatron_ext.data.corpus import Corpus, without_suffix
 from megatron_ext.data.text_files import read_text
 from megatron_ext.errors import UsageError, collecting
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
 
     with open_model(command) as model:
         length, stride = _window(model, options)
-        streams = {c.prefix: _tokens_of(c, model, options.split) for c in corpora}
+        streams = {c.prefix: _tokens_of(c, model, options) for c in corpora}
         if options.text:
             streams[options.text] = np.array(model.encode(text, options.text))
         scores = {}
@@ -58,6 +58,8 @@ def _problems(command: Command, options: EvaluateOptions) -> Iterator[str]:
     yield from malformed_split(command)
     if bool(options.text) == bool(options.data_path):
         yield "give one of --text FILE and --data-path PREFIX."
+    elif any(blends.is_weight(word) for word in options.data_path or []):
+        yield "--data-path takes prefixes without weights here: each corpus is scored by itself."
     elif options.text and options.split:
         yield "--split is for --data-path. A text is read whole."
 
@@ -72,12 +74,15 @@ def _window(model: LanguageModel, options: EvaluateOptions) -> tuple[int, int]:
     return length, options.stride or length
 
 
-def _tokens_of(corpus: Corpus, model: LanguageModel, split: str | None) -> np.ndarray:
-    if checks.has_other_tokenizer(corpus, model.tokenizer):
-        raise UsageError(f"{corpus.prefix} was made with another tokenizer than the model's.")
-    if problems := list(checks.stray_ids(corpus, model.vocabulary, 1)):
-        raise UsageError(*problems)
-    span = (0.0, 1.0)
+def _tokens_of(corpus: Corpus, model: LanguageModel, options: EvaluateOptions) -> np.ndarray:
+    if checks.has_other_tokenizer(corpus, model.tokenizer) and not options.allow_tokenizer_mismatch:
+        raise UsageError(
+            f"{corpus.prefix} was made with another tokenizer than the model's. "
+            "--allow-tokenizer-mismatch scores it anyway."
+        )
+    if any(checks.stray_ids(corpus, model.vocabulary, 1)):
+        raise UsageError(f"{corpus.prefix} has ids outside the model's {model.vocabulary} tokens.")
+    span, split = (0.0, 1.0), options.split
     if split:
         span = convert_split_vector_to_split_matrix(parse_and_normalize_split(split))[1]
     if span is None:

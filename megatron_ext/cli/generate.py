@@ -1,7 +1,6 @@
 """Continue prompts with a checkpoint."""
 
 import json
-import math
 import os
 import sys
 import time
@@ -20,7 +19,7 @@ from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.arguments.rules import not_positive
 from megatron_ext.cli.model_flags import add_model_flags, open_model
-from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.errors import UsageError, collecting
 from megatron_ext.inference.generation import Continuation, Generator
 from megatron_ext.inference.prompts import Prompt, encode_prompts, read_prompts
 from megatron_ext.training.outputs import unwritable
@@ -43,16 +42,13 @@ def main(argv: list[str]) -> None:
         is_fixed = command.given("max_new_tokens")
         needed = decoding.max_new_tokens if is_fixed else max(1, decoding.min_new_tokens)
         encoded = encode_prompts(prompts, model, options, needed)
-        room = model.max_length + 1 - max(map(len, encoded))
-        decoding.max_new_tokens = min(max(decoding.max_new_tokens, needed), room)
+        decoding.max_new_tokens = max(decoding.max_new_tokens, needed)
         generator = Generator(model, decoding)
         speaks = dist.get_rank() == 0
         stream: TextIO = sys.stdout
-        if speaks:
-            print_notices(command.notices)
-            if options.output:
-                os.makedirs(os.path.dirname(options.output) or ".", exist_ok=True)
-                stream = stack.enter_context(open(options.output, "x", encoding="utf-8"))
+        if speaks and options.output:
+            os.makedirs(os.path.dirname(options.output) or ".", exist_ok=True)
+            stream = stack.enter_context(open(options.output, "x", encoding="utf-8"))
         as_text = not (
             options.prompts_file or options.json or options.output or decoding.n_best > 1
         )
@@ -72,6 +68,8 @@ def main(argv: list[str]) -> None:
 def _check_prompt_flags(options: PromptOptions) -> None:
     if (options.prompt is None) == (options.prompts_file is None):
         raise UsageError("give one of --prompt TEXT and --prompts-file FILE.")
+    if options.output and not os.path.basename(options.output):
+        raise UsageError(f"--output {options.output} must name a file.")
     if options.output and os.path.lexists(options.output):
         raise UsageError(f"--output {options.output} exists. Choose a new file.")
     if options.output and (reason := unwritable(os.path.dirname(options.output) or ".")):
@@ -86,8 +84,10 @@ def _decoding_problems(command: Command, options: DecodingOptions) -> Iterator[s
             yield f"{command.spell(dest)} must be 0 or more."
     if (options.top_p or 0) > 1:
         yield f"{command.spell('top_p')} must be at most 1."
-    if not math.isfinite(options.length_penalty):
-        yield f"{command.spell('length_penalty')} must be a finite number."
+    if 0 < (options.temperature or 0) < 1e-6:
+        yield f"{command.spell('temperature')} is too small. 0 decodes greedily."
+    if not abs(options.length_penalty) <= 20:
+        yield f"{command.spell('length_penalty')} must be between -20 and 20."
     if command.given("max_new_tokens") and options.min_new_tokens > options.max_new_tokens:
         yield f"{command.spell('min_new_tokens')} is above {command.spell('max_new_tokens')}."
     if "" in (options.stop or []):
@@ -101,6 +101,8 @@ def _decoding_problems(command: Command, options: DecodingOptions) -> Iterator[s
 
     idle = {"length_penalty": "--num-beams"} if options.num_beams == 1 else {}
     idle |= {} if options.samples else dict.fromkeys(["seed", "top_k", "top_p"], "sampling")
+    if options.speculative and command.changed("batch_size"):
+        command.notices.append("--speculative decodes one prompt at a time, whatever --batch-size.")
     command.notices += [
         f"{command.flag(dest)} has no effect without {needed}."
         for dest, needed in idle.items()

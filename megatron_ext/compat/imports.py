@@ -35,6 +35,8 @@ def import_megatron(argv: Sequence[str] = ()) -> None:
                 f"Transformer Engine is installed but does not load: {error}\n"
                 "Reinstall it as docs/hardware.md describes, or uninstall it."
             ) from error
+    for library in ("httpx", "httpx2", "faiss"):  # Megatron has set every logger to INFO.
+        logging.getLogger(library).setLevel(logging.WARNING)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Which patches a run gets. Each list's name is the condition under which it applies."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -177,6 +178,16 @@ def given_tokenizer(tokenizer: Any) -> Patch:
         "pretrain() builds only upstream's tokenizers, and cannot be handed one.",
         "megatron.training.vocab_utils:build_tokenizer",
         returning(tokenizer),
+    )
+
+
+def loading_through(load: Callable[..., Any]) -> Patch:
+    """`load` is called with upstream's function, and then with its arguments."""
+    return Patch(
+        "partial-load",
+        "pretrain() cannot be told that a checkpoint holds only a part of the model.",
+        "megatron.training.training:load_checkpoint",
+        lambda original: functools.partial(load, original),
     )
 
 

@@ -34,11 +34,11 @@ _ROUTINE_WARNINGS = (
 )
 _ROUTINE_LOGS = re.compile(
     r"GPTModel IS DEPRECATED|No CUDA runtime is found|Setting RerunStateMachine mode"
-    r"|RerunStateMachine initialized|Result validation enabled|Unable to save Mock"
+    r"|RerunStateMachine initialized|Result validation enabled|Unable to save Mock|for a single Meg"
     r"|Target 'megatron_ext\.\S+' is not in the allowlist"
 )
 # Importing Megatron sets the root logger to INFO, for every library.
-_CHATTY_LOGGERS = ("megatron.", "httpx", "httpcore")
+_CHATTY_LOGGERS = ("megatron.", "httpcore")
 
 
 class _WithoutChatter:

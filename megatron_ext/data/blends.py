@@ -42,7 +42,7 @@ def tidy(blend: Blend, notices: list[str]) -> Blend:
     """Without file suffixes, and without the corpora of weight 0 that upstream would trip on."""
     prefixes, weights = [without_suffix(prefix) for prefix in blend[0]], blend[1]
     if weights is None:
-        if numbers := [prefix for prefix in prefixes if _is_stray_weight(prefix)]:
+        if numbers := [prefix for prefix in prefixes if is_weight(prefix)]:
             raise UsageError(
                 f"the blend has a weight, {numbers[0]}, but not one before every prefix. "
                 "Write WEIGHT PREFIX WEIGHT PREFIX, or prefixes alone."
@@ -57,7 +57,7 @@ def tidy(blend: Blend, notices: list[str]) -> Blend:
     return [p for p, weight in pairs if weight], [weight for _, weight in pairs if weight]
 
 
-def _is_stray_weight(word: str) -> bool:
+def is_weight(word: str) -> bool:
     return word.replace(".", "", 1).isdecimal() and not os.path.exists(f"{word}.idx")
 
 

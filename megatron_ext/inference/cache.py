@@ -15,8 +15,10 @@ from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
 from megatron_ext.inference.lean import lean_forward
+from megatron_ext.inference.retro import SteppedCrossAttention
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
+from megatron_ext.models.retro.attention import ChunkedCrossAttention
 
 
 @dataclass
@@ -116,19 +118,31 @@ class _ShiftedRotary(nn.Module):
         return (table[0][rows], table[1]) if isinstance(table, tuple) else table[rows]
 
 
+def _stand_in(name: str, module: nn.Module) -> type | None:
+    if isinstance(module, FusedAttention):
+        return _CachedAttention
+    if isinstance(module, ChunkedCrossAttention):
+        return SteppedCrossAttention
+    return _ShiftedRotary if name == "rotary_pos_emb" else None
+
+
+def _is_cached(layer: TransformerLayer) -> bool:
+    """The layers of Retro's encoder are not."""
+    return isinstance(layer.self_attention.core_attention, _CachedAttention)
+
+
 @contextmanager
 def stepping(gpt: nn.Module) -> Iterator[Stepper]:
     """Inside, each forward pass of `gpt` takes only the tokens that are new."""
     stepper = Stepper()
-    stand_ins = {"core_attention": _CachedAttention, "rotary_pos_emb": _ShiftedRotary}
     with ExitStack() as swaps:
         for owner in list(gpt.modules()):
             for name, child in list(owner.named_children()):
-                if name in stand_ins:
+                if stand_in := _stand_in(name, child):
                     swaps.callback(setattr, owner, name, child)
-                    setattr(owner, name, stand_ins[name](child, stepper))
+                    setattr(owner, name, stand_in(child, stepper))
         for layer in gpt.modules():
-            if isinstance(layer, TransformerLayer):
+            if isinstance(layer, TransformerLayer) and _is_cached(layer):
                 layer.forward = lean_forward(layer)
                 swaps.callback(delattr, layer, "forward")
         yield stepper

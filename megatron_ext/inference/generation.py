@@ -1,6 +1,6 @@
 """From prompts' tokens to their continuations' text."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ import torch
 from megatron_ext.arguments.inference_options import DecodingOptions
 from megatron_ext.data.tokenizers.chat import end_tokens
 from megatron_ext.errors import UsageError
-from megatron_ext.inference.cache import stepping
+from megatron_ext.inference.cache import Stepper, stepping
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.search import Hypothesis, search
 from megatron_ext.inference.speculation import Tally, speculate
@@ -31,28 +31,41 @@ class Generator:
             raise UsageError("--speculative drafts with MTP depths, and this model has none.")
         self.model, self.options, self.tally = model, options, Tally()
         self.ends = end_tokens(model.tokenizer)
+        self.lead = model.encode("0", "a digit")
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[list[int]]) -> list[list[Continuation]]:
-        model, options = self.model, self.options
-        stops = self._has_stop_string if options.stop else None
-        with stepping(model.gpt) as stepper:
-            if options.speculative:
-                run = functools.partial(speculate, model, stepper)
-                limits = (options.max_new_tokens, self.ends, stops, self.tally)
-                found = [[Hypothesis(run(prompt, *limits))] for prompt in prompts]
-            else:
-                found = search(model, stepper, prompts, options, self.ends, stops)
+        # A batch shares its limit, and padding would move the borders of Retro's chunks.
+        batches: dict[tuple[int, int], list[int]] = {}
+        for number, prompt in enumerate(prompts):
+            limit = min(self.options.max_new_tokens, self.model.max_length + 1 - len(prompt))
+            is_alone = self.model.retriever or self.options.speculative
+            batches.setdefault((limit, number if is_alone else 0), []).append(number)
+        found: dict[int, list[Hypothesis]] = {}
+        with stepping(self.model.gpt) as stepper:
+            for (limit, _), numbers in batches.items():
+                results = self._continue(stepper, [prompts[n] for n in numbers], limit)
+                found.update(zip(numbers, results, strict=True))
         return [
-            [self._as_text(prompt, hypothesis) for hypothesis in best]
-            for prompt, best in zip(prompts, found, strict=True)
+            [self._as_text(prompt, hypothesis) for hypothesis in found[number]]
+            for number, prompt in enumerate(prompts)
         ]
+
+    def _continue(
+        self, stepper: Stepper, prompts: list[list[int]], limit: int
+    ) -> list[list[Hypothesis]]:
+        stops = self._has_stop_string if self.options.stop else None
+        if self.options.speculative:
+            tokens = speculate(self.model, stepper, prompts[0], limit, self.ends, stops, self.tally)
+            return [[Hypothesis(tokens)]]
+        options = dataclasses.replace(self.options, max_new_tokens=limit)
+        return search(self.model, stepper, prompts, options, self.ends, stops)
 
     def _has_stop_string(self, tokens: list[int]) -> bool:
         assert self.options.stop
-        # No token is shorter than a byte. The one before them decides about a leading space.
-        reach = 1 + max(len(stop.encode()) for stop in self.options.stop)
-        tail = self._decode(tokens[-reach:])
+        # No token is shorter than a byte. Without one before them, a leading space can be lost.
+        reach = max(len(stop.encode()) for stop in self.options.stop)
+        tail = self._decode(self.lead + tokens[-reach:])[len(self._decode(self.lead)) :]
         return any(stop in tail for stop in self.options.stop)
 
     def _as_text(self, prompt: list[int], found: Hypothesis) -> Continuation:

@@ -120,7 +120,7 @@ def _attention(module: Any) -> Callable[[Tensor, Tensor | None], Tensor]:
     return attend
 
 
-def lean_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, None]]:
+def lean_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, Any]]:
     """For a layer whose core attention takes no mask."""
     if layer.config.fp32_residual_connection or not isinstance(layer.cross_attention, IdentityOp):
         return layer.forward
@@ -128,9 +128,13 @@ def lean_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, None]]:
     attention, mlp = _attention(layer.self_attention), _mlp(layer.mlp)
 
     def forward(
-        hidden_states: Tensor, *, rotary_pos_emb: Tensor | None = None, **_: Any
-    ) -> tuple[Tensor, None]:
+        hidden_states: Tensor,
+        *,
+        rotary_pos_emb: Tensor | None = None,
+        context: Any = None,
+        **_: Any,
+    ) -> tuple[Tensor, Any]:
         hidden = hidden_states + attention(first_norm(hidden_states), rotary_pos_emb)
-        return hidden + mlp(second_norm(hidden)), None
+        return hidden + mlp(second_norm(hidden)), context
 
     return forward

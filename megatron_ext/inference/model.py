@@ -1,7 +1,7 @@
 """A trained model, as evaluation and generation see it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -11,6 +11,9 @@ from torch import Tensor
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.lean import linear
+
+if TYPE_CHECKING:
+    from megatron_ext.data.retrieval.retriever import Retriever
 
 
 @dataclass
@@ -22,6 +25,7 @@ class LanguageModel:
     max_length: int
     """The positions that the model has."""
     trained_length: int
+    retriever: "Retriever | None" = None
 
     @property
     def device(self) -> torch.device:
@@ -48,12 +52,23 @@ class LanguageModel:
             )
         return [int(word) for word in words]
 
-    def hidden(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        """`[sequence, batch, hidden size]` for `[batch, sequence]` tokens, without MTP's depths."""
+    def hidden(
+        self, tokens: Tensor, positions: Tensor | None = None, before: Tensor | None = None
+    ) -> Tensor:
+        """`[sequence, batch, hidden size]` for `[batch, sequence]` tokens, without MTP's depths.
+
+        `before` is the tokens that a cache holds.
+        """
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=self.device).expand_as(tokens)
         embedded, rotary, *_ = self.gpt._preprocess(tokens.to(self.device), positions)
-        return self.gpt.decoder(embedded, attention_mask=None, rotary_pos_emb=rotary)
+        context = None
+        if self.retriever:
+            if before is not None:  # Chunks that were whole already have had their neighbours.
+                whole = before.shape[1] - before.shape[1] % self.gpt.config.retro_chunk_length
+                tokens = torch.cat([before[:, whole:], tokens], dim=1)
+            context = self.gpt.embed_neighbors(self.retriever(tokens.to(self.device)))
+        return self.gpt.decoder(embedded, None, context=context, rotary_pos_emb=rotary)
 
     def project(self, hidden: Tensor, head: Any = None) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""

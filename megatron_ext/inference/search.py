@@ -53,12 +53,12 @@ class _Driven(PreTrainedModel, GenerationMixin):
             cache.reorder(self._parents(input_ids))
         if self.beams > 1:
             self.previous = input_ids.clone()
-        new = input_ids[:, cache.length :]
+        before, new = input_ids.clamp(max=self.pad - 1).tensor_split([cache.length], dim=1)
         positions = torch.arange(cache.length, input_ids.shape[1], device=self.device)[None]
         if cache.padding is not None:
             positions = (positions - cache.padding[:, None]).clamp(min=0)
         with self.stepper.continuing(cache, new.shape[1]):
-            hidden = model.hidden(new.clamp(max=self.pad - 1), positions.expand_as(new))
+            hidden = model.hidden(new, positions.expand_as(new), before)
         logits = model.project(hidden[-1:]).transpose(0, 1)[..., : self.pad]
         return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
 

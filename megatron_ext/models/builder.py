@@ -1,14 +1,17 @@
 """The model config and builder that Megatron's `pretrain()` is given in place of its own."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from megatron.core.models.backends import BackendSpecProvider, get_backend_from_config
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
 from megatron.core.pipeline_parallel.utils import is_pp_first_stage, is_pp_last_stage
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.training.models.gpt import (
     GPTModelBuilder,
     GPTModelConfig,
@@ -18,9 +21,13 @@ from megatron.training.models.gpt import (
 from megatron.training.vocab_utils import model_vocab_size
 
 from megatron_ext.kernels.backend import Kernels, TorchBackend
+from megatron_ext.models.freezing import freeze_all_but
 from megatron_ext.models.gpt import GPT
 from megatron_ext.models.layers import decoder_spec, layer_spec
 from megatron_ext.models.mtp import MTPSettings, mtp_spec
+from megatron_ext.models.retro.config import RetroConfig
+from megatron_ext.models.retro.layers import with_retrieval
+from megatron_ext.models.retro.model import Retro, is_retro_weight
 
 # Settings that `GPTModelConfig` and `GPTModel` know by the same name.
 _PASSED_ON = (
@@ -44,6 +51,8 @@ class GPTConfig(GPTModelConfig):
 
     kernels: Kernels = field(default_factory=Kernels)
     mtp: MTPSettings = field(default_factory=MTPSettings)
+    frozen_base: bool = False
+    """Whether only Retro's weights are trained."""
 
     def __setattr__(self, name: str, value: Any, /) -> None:
         # Latent attention's config has these too. Upstream writes them there but reads its own
@@ -85,11 +94,12 @@ class GPTBuilder(GPTModelBuilder):
             depths = mtp_block_spec(model, decoder, vp_stage=vp_stage, pp_rank=stages.rank())
         elif config.mtp_num_layers and get_mtp_num_layers_to_build(config, vp_stage, stages.rank()):
             depths = mtp_spec(config, self._last_layer(backend), backend, model.mtp, vocab_size)
-        return GPT(
+        is_retro = isinstance(config, RetroConfig)
+        gpt = (Retro if is_retro else GPT)(
             fused_loss=model.kernels.fused_loss,
             mtp=model.mtp,
             config=config,
-            transformer_layer_spec=decoder,
+            transformer_layer_spec=self._with_retrieval(decoder) if is_retro else decoder,
             mtp_block_spec=depths,
             vocab_size=vocab_size,
             max_sequence_length=model.seq_length,
@@ -99,6 +109,30 @@ class GPTBuilder(GPTModelBuilder):
             vp_stage=vp_stage,
             **{name: getattr(model, name) for name in _PASSED_ON},
         )
+        if model.frozen_base:
+            freeze_all_but(gpt, is_retro_weight)
+        return gpt
+
+    def _with_retrieval(self, decoder: Any) -> TransformerBlockSubmodules:
+        model = self._model_config
+        config = model.transformer
+        on_te = config.transformer_impl == "transformer_engine"
+        if isinstance(decoder, ModuleSpec):  # One spec for all layers.
+            final_norm = get_backend_from_config(config).layer_norm(
+                rms_norm=config.normalization == "RMSNorm"
+            )
+            decoder = TransformerBlockSubmodules([decoder] * config.num_layers, final_norm)
+        rotary = None
+        if config.retro_encoder_rotary and model.position_embedding_type in ("rope", "yarn"):
+            rotary = functools.partial(
+                RotaryEmbedding,
+                config.kv_channels,
+                model.rotary_percent,
+                config.rotary_interleaved,
+                rotary_base=model.rotary_base,
+            )
+        backend = TorchBackend(replace(model.kernels, fused_attention=not on_te))
+        return with_retrieval(decoder, config, backend, rotary)
 
     def _last_layer(self, backend: BackendSpecProvider) -> ModuleSpec:
         """An MTP depth has the form of the model's last layer, whichever stage holds that."""

@@ -132,7 +132,9 @@ def _smallest_world(command: Command) -> int:
 
 def _leave_files_closed(command: Command) -> None:
     """Upstream's validation would read these."""
-    args = command.args
+    args, command.opens_files = command.args, False
+    if args.retro_project_dir:
+        command.notices.append("--skip-files: usual values stand in for the Retro project's.")
     if args.data_args_path:
         args.data_args_path, args.data_path = None, args.data_path or ["unread"]
     if args.per_split_data_args_path:

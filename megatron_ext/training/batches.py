@@ -14,6 +14,8 @@ from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import is_first_or_last_pipeline_stage
 from torch import Tensor
 
+from megatron_ext.models.retro.config import RetroConfig
+
 Batch = dict[str, Any]
 
 _FIELDS = (
@@ -49,7 +51,10 @@ class BatchReader:
         if not self.reads_data(vp_stage):
             return dict.fromkeys(["input_ids", "position_ids", "attention_mask", "loss_mask"])
 
-        batch = self._shared_in_tensor_group(iterator, training)
+        is_reader = parallel_state.get_tensor_model_parallel_rank() == 0
+        sample = next(iterator) if iterator is not None and is_reader else {}
+        batch = self._shared_in_tensor_group(sample, training)
+        retrieved = self._retrieved(sample, batch["tokens"])
         documents = self._document_ids(batch) if self.takes_document_ids else None
         if self.takes_document_ids:
             batch["cu_seqlens"] = batch["cu_seqlens_padded"] = None
@@ -66,7 +71,19 @@ class BatchReader:
             "labels": batch["labels"],
             "loss_mask": batch["loss_mask"],
             "packed_seq_params": self._packing(batch, training),
-        }
+        } | retrieved
+
+    def _retrieved(self, sample: Batch, tokens: Tensor) -> Batch:
+        retro = self.config.model.transformer
+        if not isinstance(retro, RetroConfig):
+            return {}
+        chunks = tokens.numel() // retro.retro_chunk_length
+        ids = tokens.new_empty(chunks * retro.retro_num_neighbors, retro.retro_retrieved_length)
+        if sample:
+            ids.copy_(sample["neighbor_tokens"].view_as(ids))
+        if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
+            torch.distributed.broadcast(ids, group=group, group_src=0)
+        return {"context_input_ids": ids}
 
     def _has_mtp(self, vp_stage: int | None) -> bool:
         model = self.config.model.transformer
@@ -78,13 +95,11 @@ class BatchReader:
             pp_group=parallel_state.get_pipeline_model_parallel_group(),
         )
 
-    def _shared_in_tensor_group(self, iterator: Iterator[Batch] | None, training: bool) -> Batch:
+    def _shared_in_tensor_group(self, sample: Batch, training: bool) -> Batch:
         config, group = self.config, parallel_state.get_tensor_model_parallel_group()
         batch: Batch = dict.fromkeys(_FIELDS.split())
-        if iterator is not None and group.rank() == 0:
-            sample = next(iterator)
-            for name in batch.keys() & sample.keys():
-                batch[name] = sample[name].to(self.device, non_blocking=True)
+        for name in batch.keys() & sample.keys():
+            batch[name] = sample[name].to(self.device, non_blocking=True)
         if group.size() == 1:
             return batch
         return utils.get_batch_on_this_tp_rank(

@@ -15,6 +15,8 @@ from megatron.training.config import PretrainConfigContainer
 from megatron_ext.arguments.checkpoint_args import read_stored_args
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import mtp_has_own_tables
+from megatron_ext.arguments.retro_project import default_retro_layers
+from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.errors import UsageError
 
 # What decides which weights a model has.
@@ -28,6 +30,7 @@ _SHAPE_OF_EXPERTS = """
     moe_router_enable_expert_bias
 """
 _SHAPE_OF_LATENTS = "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim"
+_SHAPE_OF_RETRO = "retro_add_retriever retro_layers retro_encoder_layers retro_final_norm"
 # What changes the function that the same weights compute.
 _MEANING = """
     position_embedding_type rotary_base rotary_percent rotary_interleaved use_rope_scaling
@@ -35,6 +38,8 @@ _MEANING = """
     rope_scaling_factor rotary_seq_len_interpolation_factor rotary_scaling_factor mscale
     mscale_all_dim qk_l2_norm moe_router_topk moe_router_score_function moe_router_pre_softmax
     moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk no_rope_freq
+    activation_func_clamp_value glu_linear_offset moe_apply_probs_on_input use_mup
+    mup_base_hidden_size mup_embedding_mult mup_output_mult
 """
 # What the scheduler refuses to change, where the run config has it, and the flags behind it.
 _SCHEDULE = {
@@ -63,6 +68,10 @@ class Checkpoint:
     def vocabulary_rows(self) -> int | None:
         shape = self.shapes.get("embedding.word_embeddings.weight")
         return shape[0] if shape else None
+
+    def lacks_retrieval_of(self, args: Namespace) -> bool:
+        """Whether the run fits Retro to a GPT."""
+        return args.retro_add_retriever and not stored_retro(self.args)
 
 
 def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkpoint | None:
@@ -124,6 +133,10 @@ def mismatches(
         )
     elif checkpoint.args is not None:
         yield from _other_model(command, checkpoint, checkpoint.args)
+    if checkpoint.lacks_retrieval_of(command.args) and not checkpoint.weights_only:
+        yield f"{checkpoint.folder} holds a GPT. To fit Retro to it, pass --finetune."
+    if checkpoint.lacks_retrieval_of(command.args) and not command.args.retro_final_norm:
+        yield f"--retro-no-final-norm would drop the final norm of {checkpoint.folder}."
     stored = checkpoint.run_config
     has_optimizer = stored.get("checkpoint", {}).get("save_optim")
     if has_optimizer and not checkpoint.weights_only and config.checkpoint.load_optim:
@@ -161,6 +174,8 @@ def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) ->
     }
     if "learned_absolute" in meanings.get("position_embedding_type", ()):
         changes["position_embedding_type"] = meanings.pop("position_embedding_type")
+    for name, values in _other_retro(stored, args).items():
+        (changes if name in _SHAPE_OF_RETRO.split() else meanings)[name] = values
     depths = getattr(stored, "mtp_num_layers", None) or 0, args.mtp_num_layers or 0
     if depths[0] != depths[1]:  # Depths can be dropped, but not made up.
         (changes if depths[0] < depths[1] else meanings)["mtp_num_layers"] = depths
@@ -189,6 +204,16 @@ def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) ->
             f"{checkpoint.folder} has a norm inside linear_q_proj, which only Transformer Engine's "
             "latent attention has. Use --transformer-impl transformer_engine."
         )
+
+
+def _other_retro(stored: Namespace, args: Namespace) -> dict[str, tuple[Any, Any]]:
+    theirs, ours = stored_retro(stored), stored_retro(args)
+    if not (theirs and ours):
+        return {"retro_add_retriever": (True, False)} if theirs else {}
+    for values, model in ((theirs, stored), (ours, args)):
+        layers = values["retro_layers"] or default_retro_layers(model.num_layers)
+        values.update(retro_layers=sorted(set(layers)), retro_project_dir=None)
+    return {name: (theirs[name], ours[name]) for name in ours if theirs[name] != ours[name]}
 
 
 def _own_tables(args: Namespace) -> bool:

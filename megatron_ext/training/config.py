@@ -15,6 +15,7 @@ from megatron_ext.kernels.host import missing_compiler
 from megatron_ext.kernels.tiled import beats_torch_kernel
 from megatron_ext.models.builder import GPTConfig
 from megatron_ext.models.mtp import MTPSettings
+from megatron_ext.training.retro import retro_config
 
 
 def choose_compilation(command: Command) -> None:
@@ -51,8 +52,12 @@ def with_our_model(
     # Upstream's own model cannot save this combination.
     is_tied = not args.untie_embeddings_and_output_weights
     tied_across_stages = is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1
-    if tied_across_stages or (kernels, mtp) != (Kernels(), MTPSettings()):
+    is_extended = args.retro_add_retriever or (kernels, mtp) != (Kernels(), MTPSettings())
+    if tied_across_stages or is_extended:
         settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
+        if args.retro_add_retriever:
+            settings["transformer"] = retro_config(config.model.transformer, args)
+            settings["frozen_base"] = args.retro_freeze_base
         config.model = GPTConfig(**settings, kernels=kernels, mtp=mtp)
     return config
 

@@ -11,14 +11,16 @@ from megatron.training.training import calculate_train_valid_test_num_samples
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.retro_project import read_project
 from megatron_ext.arguments.tokenizer_flags import tokenizer_inputs
 from megatron_ext.arguments.upstream import blaming_the_flags
 from megatron_ext.data import blends, checks
 from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.retrieval.neighbors import project_problems
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import collecting
-from megatron_ext.training.checkpoints import find_checkpoint, mismatches
+from megatron_ext.training.checkpoints import Checkpoint, find_checkpoint, mismatches
 from megatron_ext.training.outputs import check_outputs, unwritable
 from megatron_ext.training.vocabulary import settle_vocabulary
 
@@ -26,8 +28,8 @@ from megatron_ext.training.vocabulary import settle_vocabulary
 @dataclass
 class Files:
     tokenizer: Tokenizer | None = None
-    checkpoint: str | None = None
-    """The name of the step's folder that will be loaded."""
+    checkpoint: Checkpoint | None = None
+    """The one that will be loaded."""
     shares: list[blends.Share] = field(default_factory=list)
 
 
@@ -46,13 +48,18 @@ def open_files(
     indexed = not (own_datasets or args.sft or args.use_varlen_dataset)
     corpora = _open_corpora(command, config) if indexed else None
     problems += check_outputs(command)
+    if corpora and args.retro_project_dir and not args.mock_data:
+        with collecting(problems):
+            neighbors = args.retro_num_neighbors if args.retro_add_retriever else None
+            project = read_project(args.retro_project_dir)
+            problems += project_problems(project, neighbors, args.retro_verify_neighbor_count)
     if config is None:
         return files
 
     checkpoint = None
     with collecting(problems):
         if checkpoint := find_checkpoint(command, config):
-            files.checkpoint = checkpoint.folder.name
+            files.checkpoint = checkpoint
             problems += mismatches(command, config, checkpoint)
     if files.tokenizer is None:
         return files

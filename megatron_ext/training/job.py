@@ -16,13 +16,14 @@ from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.arguments.rules import missing_for_training
 from megatron_ext.arguments.validation import register, validate
-from megatron_ext.compat.patches import given_tokenizer, patched
+from megatron_ext.compat.patches import given_tokenizer, loading_through, patched
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.errors import SharedUsageError, UsageError, print_notices
 from megatron_ext.training import process
 from megatron_ext.training.config import choose_compilation, with_our_model
 from megatron_ext.training.files import Files, open_files
 from megatron_ext.training.rendezvous import Meeting, meet
+from megatron_ext.training.retro import load_gpt_into_retro
 from megatron_ext.training.sharing import shared_folders, unshared_checkpoint, unshared_folders
 
 
@@ -74,7 +75,8 @@ def started(
         # Megatron reads these until its process group exists.
         os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
         _stop_together(meeting, "files", command.problems)
-        _stop_together(meeting, "loaded", unshared_checkpoint(meeting, files.checkpoint))
+        step = files.checkpoint.folder.name if files.checkpoint else None
+        _stop_together(meeting, "loaded", unshared_checkpoint(meeting, step))
         _stop_together(
             meeting, "shared", unshared_folders(meeting, shared_folders(command, config))
         )
@@ -84,6 +86,8 @@ def started(
         ours = args.transformer_impl == "torch"
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
         stack.enter_context(given_tokenizer(files.tokenizer).applied())
+        if files.checkpoint and files.checkpoint.lacks_retrieval_of(args):
+            stack.enter_context(loading_through(load_gpt_into_retro).applied())
         stack.enter_context(process.fresh_megatron())
         # Checkpoints store the arguments, and plain Megatron must be able to use them.
         args.normalization = config.model.transformer.normalization

@@ -39,13 +39,14 @@ def train(
 
         ours = args.transformer_impl == "torch"
         reader = BatchReader(config, torch.device(args.device), takes_document_ids=ours)
+        datasets = dataset_provider or steps.datasets_for(args, reader)
         profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
         guard, pace = ValidationGuard(reader.device), Pace(config)
         callbacks = [Summary(command, config, **rows), guard, pace, *profilers, *callbacks]
         with blaming_set_up(command, lambda: pace.has_started):
             pretrain(
                 config,
-                guard.watching(steps.for_any_stage(dataset_provider or steps.gpt_datasets(reader))),
+                guard.watching(steps.for_any_stage(datasets)),
                 ModelType.encoder_or_decoder,
                 forward_step or steps.gpt_forward_step(reader),
                 get_embedding_ranks=functools.partial(embedding_ranks, config),

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,9 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.training import get_timers
 from megatron.training.losses import build_loss_func
 
+from megatron_ext.arguments.options import RetroOptions
 from megatron_ext.data.datasets import guarded
+from megatron_ext.training import retro
 from megatron_ext.training.batches import Batch, BatchReader
 
 
@@ -28,6 +31,14 @@ def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
         return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
 
     return forward_step
+
+
+def datasets_for(args: Namespace, reader: BatchReader) -> Callable[..., Any]:
+    if args.retro_project_dir and not args.mock_data:
+        return retro.project_datasets(reader.config, RetroOptions.from_args(args))
+    if args.retro_add_retriever:
+        return retro.with_mock_neighbors(gpt_datasets(reader), reader.config)
+    return gpt_datasets(reader)
 
 
 def gpt_datasets(reader: BatchReader) -> Callable[..., Any]:

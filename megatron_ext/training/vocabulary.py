@@ -29,7 +29,7 @@ def settle_vocabulary(
     elif stored_rows is not None and stored_rows >= tokens:
         # Every row takes part in the softmax, so any other number would change the loss.
         computed, rows, usable = rows, _rounded_up(stored_rows, ranks), stored_rows
-        if rows != computed:
+        if rows != computed and not args.skip_train:
             command.notices.append(
                 f"the embedding has {rows} rows, after the checkpoint, not {computed}."
             )

@@ -178,10 +178,10 @@ def test_upstreams_nested_layout_goes_through_the_same_checks(write):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_each_recipe_passes_the_check(name):
-    data = "" if name == "tiny" else "--data-path corpus"
+    data = {"tiny": "", "retro-tiny": "--retro-project-dir p"}.get(name, "--data-path corpus")
     findings = judged(f"--config {name} {data}", base="--skip-files")
     assert findings.errors == []
-    expected = ("assuming a world size", "without --q-lora-rank")
+    expected = ("assuming a world size", "without --q-lora-rank", "--skip-files")
     assert [note for note in findings.notices if not note.startswith(expected)] == []
 
 

@@ -65,6 +65,7 @@ PROBES = {
     "compiled-rope": lambda: not any("ro" in f.split("_")[0] for f in SUBMODULES),
     "no-logits-warm-up": lambda: mentions(kernel_warmup, "padded_vocab_size"),
     "our-tokenizer": lambda: "tokenizer" not in inspect.signature(training.pretrain).parameters,
+    "partial-load": lambda: not mentions(training.setup_model_and_optimizer, "strict="),
     "assumed-te-version": lambda: not is_te_min_version("1.0"),
     "assumed-te-kernels": lambda: fails(TransformerConfig, **SMALL, apply_rope_fusion=True),
     "cpu-uneven-gather": lambda: mentions(mappings, "all_gather(output_tensor_list"),
@@ -86,6 +87,7 @@ ALL_PATCHES = [
     *patches.WHEN_ASSUMING_A_CLUSTER,
     *cpu.PATCHES,
     patches.given_tokenizer(None),
+    patches.loading_through(None),
 ]
 
 

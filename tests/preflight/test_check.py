@@ -61,7 +61,6 @@ def test_what_is_sound_passes(flags):
         ("--step-batch-size-schedule '0:4 256:5'", ["a multiple of 2"]),
         ("--seed 99999999999", ["must be at most"]),
         ("--start-weight-decay 0.5", ["--weight-decay-incr-style"]),
-        ("--retro-num-neighbors 2", ["Retro is not available"]),
         ("--data-path", ["needs at least one value"]),
         ("--profile --profile-ranks 3", ["names no rank"]),
         (f"{MASKED_MTP} --transformer-impl local", ["would cross the documents"]),
@@ -152,20 +151,3 @@ def test_the_printed_config_means_the_same(capsys, tmp_path):
     main(shlex.split(f"check --print-config {flags}"))
     (path := tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
     assert judged(f"--config {path}", base="").command == judged(flags, base="").command
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--retro-project-dir project",
-        "--retro-cyclic-train-iters 5",
-        "--retro-encoder-layers 3",
-        "--retro-encoder-hidden-dropout 0",
-        "--retro-encoder-attention-dropout 0",
-        "--retro-num-retrieved-chunks 1",
-        "--retro-attention-gate 0",
-        "--retro-no-verify-neighbor-count",
-    ],
-)
-def test_each_retro_flag_is_refused_as_not_available(flag):
-    assert judged(flag).errors == [f"{flag}: Retro is not available in this release."]

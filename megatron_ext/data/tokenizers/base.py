@@ -29,7 +29,10 @@ class Tokenizer:
     def __getattr__(self, name: str) -> Any:
         if name == "inner":  # Not set yet while a copy is being made.
             raise AttributeError(name)
-        return getattr(self.inner, name)
+        try:
+            return getattr(self.inner, name)
+        except TypeError as error:  # Upstream looks up the id of a special token that is not set.
+            raise AttributeError(name) from error
 
     @property
     def reads_text(self) -> bool:

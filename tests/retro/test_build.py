@@ -1,0 +1,148 @@
+import json
+import shutil
+from contextlib import suppress
+
+import h5py
+import numpy as np
+import pytest
+
+from megatron_ext.arguments.retro_project import read_project
+from megatron_ext.data.retrieval import blocks
+from megatron_ext.data.retrieval.database import Database
+from megatron_ext.data.retrieval.index import choose_index, new_index
+from tests.harness.corpora import write_documents
+from tests.retro.projects import EOD, build, build_words
+
+IVF = "--retro-block-size 150 --retro-index-str IVF8,SQ8 --retro-query-nprobe 2"
+
+
+def stored_neighbors(folder):
+    paths = sorted(folder.glob("query/*/*.hdf5"))
+    return np.concatenate([h5py.File(path)["neighbors"][...] for path in paths])
+
+
+def documents_of(prefix):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    dataset = IndexedDataset(prefix)
+    return [document.tolist() for document in dataset[:]]
+
+
+def test_the_layout_is_that_of_0_15_3(project, ragged):
+    config = json.loads((project / "config.json").read_text())
+    assert config["retro_gpt_chunk_length"] == 4 and config["retro_neighbor_dirs"]["test"] is None
+    (info,) = json.loads((project / "db/indexed_dataset_infos.json").read_text())
+    expected = [
+        [0, number, start, end, end - start]
+        for number, document in enumerate(documents_of(ragged)[:270])
+        for start in range(0, len(document) - 1, 4)
+        for end in [min(start + 4, len(document) - 1)]
+    ]
+    with h5py.File(project / "db/merged/train.hdf5") as file:
+        assert file["chunks"][...].tolist() == expected and file["chunks"].dtype == "uint32"
+        assert file["doc_offsets"][-1].tolist() == [0, 269, len(expected)]
+        assert file["n_written"][0] == info["n_chunks_train"] == len(expected)
+    assert (
+        project / "query" / config["retro_neighbor_dirs"]["train"] / "00000-00150.hdf5"
+    ).exists()
+    assert (project / "index/faiss-par-add/Flat/added_1.000_1.000.faissindex").exists()
+
+
+def test_a_continuation_ends_with_its_document(project, ragged):
+    database, documents = Database(read_project(project), EOD), documents_of(ragged)
+    rows = np.arange(-1, len(database))
+    expected = [(documents[d][start:] + [EOD] * 12)[:12] for _, d, start, *_ in database.rows]
+    assert database.neighbors(rows, 3).tolist() == [[EOD] * 12, *expected]
+
+
+def test_no_neighbor_is_from_the_samples_own_document(tmp_path, embedder):
+    """Each document is one token, many times over, and is split into sentences."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    from tests.retro.test_training import samples_of
+
+    builder = IndexedDatasetBuilder(f"{tmp_path}/own.bin", dtype=np.uint16)
+    for token in range(20):
+        builder.add_document([token] * 39 + [EOD], [20, 20])
+    builder.finalize(f"{tmp_path}/own.idx")
+    samples = samples_of(build(tmp_path / "project", tmp_path / "own", embedder))
+    for sample in samples:
+        retrieved = set(sample["neighbor_tokens"].flatten().tolist()) - {EOD}
+        assert retrieved and not retrieved & {*sample["tokens"][0].tolist(), 18, 19}
+
+
+def test_a_stopped_build_resumes_to_the_same_neighbors(tmp_path, ragged, embedder, monkeypatch):
+    expected = stored_neighbors(build(tmp_path / "whole", ragged, embedder, IVF))
+    write, written = blocks.write_arrays, []
+
+    def dying(path, arrays):
+        written.append(path)
+        if len(written) % 7 == 0:
+            raise KeyboardInterrupt
+        write(path, arrays)
+
+    monkeypatch.setattr(blocks, "write_arrays", dying)
+    while not (tmp_path / "stopped/config.json").exists():
+        with suppress(KeyboardInterrupt):
+            build(tmp_path / "stopped", ragged, embedder, IVF)
+    assert len(written) - len(set(written)) == len(written) // 7 >= 3
+    assert np.array_equal(stored_neighbors(tmp_path / "stopped"), expected)
+
+
+def test_ranks_share_a_build(tmp_path, project, ragged, embedder, ranks):
+    ranks.run(2, build, tmp_path, ragged, embedder, "--retro-block-size 150")
+    assert np.array_equal(stored_neighbors(tmp_path), stored_neighbors(project))
+
+
+def test_an_older_script_builds_stage_by_stage(
+    tmp_path, project, ragged, embedder, capsys, refusal
+):
+    from megatron_ext.cli import main
+
+    (tmp_path / "data/wiki").mkdir(parents=True)
+    for suffix in (".bin", ".idx"):
+        shutil.copy(ragged + suffix, tmp_path / f"data/wiki/text{suffix}")
+    (tmp_path / "tokenizer").symlink_to(embedder)
+    script = f"""
+        retro build --num-layers 24 --seq-length 512 --data-path [null] --fp16 --retro-project-dir
+        {tmp_path} --retro-bert-vocab-file bert.txt --retro-gpt-data-path 1.0 wiki/text
+        --retro-gpt-tokenizer-type HuggingFaceTokenizer --retro-gpt-tokenizer-model tokenizer
+        --retro-gpt-seq-length 16 --retro-gpt-chunk-length 4 --retro-embedder {embedder}
+        --retro-gpt-eod-token 31 --retro-index-str OPQ4_16,IVF4_HNSW8,PQ4x4 --retro-index-ntrain 300
+        --no-retro-index-delete-added-codes --retro-tasks
+    """
+    assert "index-train has not finished" in refusal(f"{script} db-build index-add")
+    main(f"{script} index-train,index-add,query-neighbors".split())
+    assert "dropped: --num-layers" in capsys.readouterr().err
+    assert read_project(tmp_path).seq_length == 16 and any(tmp_path.glob("index/*/*/add_codes/*"))
+    main(f"{script} build --retro-task-validate 1".split())
+    assert "4 blocks came out the same" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--chunk-length 8", "--chunk-length was 4 and is 8"),
+        ("--split 50,50", "the training share was"),
+        ("--chunk-length 5", "not a multiple"),
+        ("--retro-index-str Nonsense", "Faiss cannot build it"),
+        ("--retro-index-str IVF9999,Flat", "cannot be trained on only"),
+        ("--retro-embedder /nowhere", "cannot load the embedder"),
+        ("--vocab-size 8", "--vocab-size|ids|id "),
+        ("--split 0,1", "no training data"),
+    ],
+)
+def test_mistakes(flags, expected, project, ragged, embedder, refusal):
+    message = refusal(build_words(project, ragged, embedder, flags))
+    assert any(words in message for words in expected.split("|"))
+
+
+def test_a_second_corpus_of_the_same_name_is_kept_apart(tmp_path, ragged, embedder):
+    other = write_documents(tmp_path / "ragged", [[3] * 20 + [EOD]] * 20)
+    project = read_project(build(tmp_path / "project", f"{ragged} {other}", embedder))
+    assert set(Database(project, EOD).rows[:, 0]) == {0, 1}
+
+
+@pytest.mark.parametrize("chunks", [1, 10**5 + 1, 10**7, 10**10])
+def test_faiss_can_build_the_chosen_index(chunks):
+    assert new_index(choose_index(chunks, 384), 384).d == 384

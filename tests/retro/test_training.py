@@ -1,0 +1,154 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_ext.arguments.inference_options import DecodingOptions
+from megatron_ext.cli import main
+from megatron_ext.inference.generation import Generator
+from megatron_ext.inference.loading import open_checkpoint
+from megatron_ext.training import batches
+from tests.harness.checking import judged
+from tests.harness.runs import largest_difference, train
+from tests.retro.projects import MODEL, build, write_stories
+
+RETRO = "--retro-add-retriever"
+
+
+def run(project, *flags):
+    return train(
+        f"--retro-project-dir {project} --train-iters 3 --eval-iters 1", *flags, base=MODEL
+    )
+
+
+def samples_of(project, flags=RETRO):
+    seen, read = [], batches.BatchReader._shared_in_tensor_group
+
+    def noting(self, sample, training):
+        seen.append(sample)
+        return read(self, sample, training)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batches.BatchReader, "_shared_in_tensor_group", noting)
+        run(project, flags, "--micro-batch-size 1 --num-layers 1")
+    return seen
+
+
+@pytest.fixture(scope="module")
+def trained(project, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    flags = "--retro-layers 1 3 --num-layers 3 --init-method-std 0.1 --position-embedding-type rope"
+    run(project, RETRO, flags, f"--save {folder} --max-position-embeddings 32")
+    return folder
+
+
+def test_the_baseline_has_the_same_samples(project):
+    retro, baseline = samples_of(project), samples_of(project, "")
+    assert [s["tokens"].tolist() for s in retro] == [s["tokens"].tolist() for s in baseline]
+    assert retro[0]["neighbor_tokens"].shape == (1, 4, 2, 8)
+
+
+def test_retrieval_supplies_what_nothing_else_can(tmp_path, embedder):
+    stories = write_stories(tmp_path / "stories", 4000)
+    project = build(tmp_path / "project", stories, embedder, "--global-batch-size 32")
+    flags = (
+        "--micro-batch-size 32 --train-iters 300 --lr 5e-3 --lr-warmup-iters 20 --eval-iters 8 "
+        "--retro-num-neighbors 1 --retro-encoder-layers 1 --init-method-std 0.1"
+    )
+    retro, baseline, shuffled = (
+        run(project, flags, more).validation_losses[-1]
+        for more in (RETRO, "", f"{RETRO} --retro-shuffle-neighbors")
+    )
+    assert retro < 0.7 * min(baseline, shuffled)
+
+
+@pytest.mark.parametrize(
+    "layout", ["--tensor-model-parallel-size 2", "--use-distributed-optimizer"]
+)
+def test_two_ranks_match_one(layout, project, trained, ranks):
+    flags = f"--load {trained} --use-checkpoint-args --finetune --micro-batch-size 4 --num-layers 3"
+    record = ranks.run(2, run, project, flags, layout)[0]
+    assert largest_difference(record, run(project, flags)) < 1e-5
+
+
+def test_a_run_resumes(project, tmp_path):
+    whole = run(project, RETRO, f"--save {tmp_path} --save-interval 2")
+    rest = run(project, RETRO, f"--load {tmp_path} --ckpt-step 2")
+    assert rest.losses == whole.losses[2:]
+
+
+def test_retro_is_fitted_to_a_gpt(project, tmp_path, refusal):
+    run(project, f"--save {tmp_path}/gpt --init-method-std 0.3")
+    fit = f"{RETRO} --retro-freeze-base --pretrained-checkpoint {tmp_path}/gpt --lr 1e-2"
+    record = run(project, fit, f"--save {tmp_path}/retro")
+    assert all("cross_att" in name for name in record.gradients)
+    tokens = torch.arange(16)[None]
+    with open_checkpoint(tmp_path / "gpt") as model:
+        expected = model.logits(tokens)
+    with open_checkpoint(tmp_path / "retro", "--retro-attention-gate", "0") as model:
+        assert torch.equal(model.logits(tokens), expected)
+    with open_checkpoint(tmp_path / "retro") as model:
+        assert not torch.allclose(model.logits(tokens), expected, atol=1e-3)
+    flags = f"{MODEL} --retro-project-dir {project}"
+    assert "pass --finetune" in refusal(f"train {flags} {RETRO} --load {tmp_path}/gpt")
+    assert "another model" in refusal(f"train {flags} --load {tmp_path}/retro --finetune")
+
+
+def test_cached_decoding_retrieves_as_a_whole_pass_does(trained):
+    prompts = [[1, 2], [3, 4, 5, 6], list(range(9))]
+    with open_checkpoint(trained) as model:
+        for beams in (1, 3):
+            options = DecodingOptions(max_new_tokens=14, num_beams=beams, length_penalty=0)
+            for prompt, (found,) in zip(prompts, Generator(model, options)(prompts), strict=True):
+                whole = torch.tensor([prompt + found.tokens[:-1]])
+                scores = model.logits(whole)[0, len(prompt) - 1 :, :32].log_softmax(dim=1)
+                if beams == 1:
+                    assert scores.argmax(dim=1).tolist() == found.tokens
+                else:
+                    total = scores.gather(1, torch.tensor(found.tokens)[:, None]).sum()
+                    assert found.score == pytest.approx(float(total), abs=1e-3)
+
+
+def test_evaluate_shows_its_neighbors(trained, tmp_path, capsys):
+    (tmp_path / "text").write_text("1 2 3 4 5 6 7")
+    main(f"evaluate --load {trained} --text {tmp_path}/text --show-neighbors --json".split())
+    output = capsys.readouterr()
+    assert json.loads(output.out)["tokens"] == 6
+    assert "chunk: '1 2 3 4'" in output.err and output.err.count("  neighbour: ") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--seed 7", "were found for 1234"),
+        ("--seq-length 8", "were found for 16"),
+        ("--split 98,2,0", "were found for 90,10,0"),
+        ("--data-path other", "brings its own data"),
+        ("--retro-num-neighbors 21", "stores only 20"),
+        ("--retro-layers 3", "is beyond --num-layers 2"),
+        ("--pipeline-model-parallel-size 2", "Retro does not support --pipeline-model"),
+        ("--context-parallel-size 2", "Retro does not support --context-parallel"),
+        ("--tensor-model-parallel-size 2 --sequence-parallel", "not support --sequence-parallel"),
+    ],
+)
+def test_what_does_not_fit_is_refused(flags, expected, project):
+    findings = judged(f"--retro-project-dir {project} {RETRO} {flags}", base=MODEL)
+    assert expected in " ".join(findings.errors)
+
+
+def test_changed_data_and_missing_neighbors_are_found(project, tmp_path):
+    copy = shutil.copytree(project, tmp_path / "copy")
+    flags = f"--retro-project-dir {copy} {RETRO}"
+    assert judged(flags, base=MODEL).errors == []
+    min(copy.glob("query/train*/*")).unlink()
+    assert "--retro-no-verify-neighbor-count" in judged(flags, base=MODEL).errors[0]
+    padded = samples_of(copy, f"{RETRO} --retro-no-verify-neighbor-count")[0]
+    assert (padded["neighbor_tokens"] == 31).all()
+    np.memmap(copy / "data/ragged.bin", np.uint16)[0] ^= 1
+    assert "has changed since" in judged(flags, base=MODEL).errors[0]
+
+
+def test_the_cyclic_loader_has_its_own_length(project):
+    assert len(run(project, RETRO, "--retro-cyclic-train-iters 5").losses) == 5
