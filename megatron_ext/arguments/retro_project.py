@@ -1,13 +1,15 @@
 """A Retro project's `config.json`, and what a run takes from it."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
+from megatron.core.datasets.utils import get_blend_from_list
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.settings import PROJECT
@@ -84,6 +86,10 @@ class Project:
             raise ValueError(f"{wrong[0]} is below 1")
         if not self.data_path or len(self.weights) != len(self.prefixes):
             raise ValueError("data_path is not pairs of a weight and a prefix")
+        if not all(isinstance(name, str) for name in self.data_path[1::2]):
+            raise TypeError(f"data_path is {self.data_path!r}")
+        if not all(isinstance(name, str | None) for name in self.neighbor_dirs.values()):
+            raise TypeError(f"neighbor_dirs is {self.neighbor_dirs!r}")
 
     @property
     def weights(self) -> list[float]:
@@ -99,6 +105,12 @@ class Project:
         per_validation = self.eval_iters * self.global_batch_size
         validations = self.train_samples // self.global_batch_size // self.eval_interval + 1
         return [self.train_samples, validations * per_validation, per_validation]
+
+    def samples_of(self, split: str) -> dict[str, Any]:
+        """By key of config.json, all that decides which neighbours belong to which sample."""
+        names = "seed seq_length chunk_length split data_path block_size"
+        values = {_key(name): getattr(self, name) for name in names.split()}
+        return values | {"the number of samples": self.sample_counts[SPLITS.index(split)]}
 
     @property
     def tokenizer(self) -> dict[str, Any]:
@@ -134,6 +146,9 @@ def read_project(folder: str | Path) -> Project:
     try:
         stored = json.loads(path.read_bytes())
         values = {f.name: stored[key] for f in fields(Project) if (key := _key(f.name)) in stored}
+        required = (f.name for f in fields(Project)[1:] if f.default is MISSING)
+        if missing := [_key(name) for name in required if name not in values]:
+            raise ValueError(f"it lacks {', '.join(missing)}")
         if own := values.pop("retrieval", None):
             if own["version"] > PROJECT_VERSION:
                 raise UsageError(f"{path} was written by a newer megatron_ext. Upgrade to read it.")
@@ -174,16 +189,31 @@ def _contradictions(command: Command, project: Project) -> Iterator[str]:
                 f"{command.spell(dest)}: the neighbours in {project.folder} were found for "
                 f"{getattr(project, dest.removeprefix('retro_'))}. Leave it out, or build again."
             )
-    typed = [os.path.realpath(f"{word}.idx") for word in args.data_path or []]
-    own = [os.path.realpath(f"{prefix}.idx") for prefix in project.prefixes]
-    is_same = [path for path in typed if os.path.exists(path)] == own
+    is_same = _is_own_blend(args.data_path or [], project)
     for dest in filter(command.has_say, _OTHER_DATA.split() + ["data_path"] * (not is_same)):
         yield f"{command.spell(dest)}: a Retro project brings its own data. Leave it out."
 
 
-def _shares(split: str | None) -> list[float] | None:
+def _is_own_blend(words: list[str], project: Project) -> bool:
     try:
-        return [round(share, 9) for share in parse_and_normalize_split(split or "")]
+        prefixes, weights = get_blend_from_list(words)
+    except (AssertionError, ValueError):
+        return False
+    typed, own = (
+        [os.path.realpath(f"{prefix}.idx") for prefix in each]
+        for each in (prefixes, project.prefixes)
+    )
+    return typed == own and all(
+        math.isclose(weight * sum(project.weights), own_weight * sum(weights))
+        for weight, own_weight in zip(weights or [], project.weights, strict=False)
+    )
+
+
+def _shares(split: str | None) -> list[float] | None:
+    if not split or not set(split) & set("123456789"):
+        return None
+    try:
+        return [round(share, 9) for share in parse_and_normalize_split(split)]
     except (AssertionError, ValueError, ZeroDivisionError):
         return None
 
@@ -216,6 +246,12 @@ def _take(command: Command, project: Project) -> None:
     _set_cyclic_length(command)
     if not (args.train_iters or args.train_samples):
         _set_length(command, project.train_samples)
+    length = args.train_samples or args.train_iters * _batch(command)
+    if length >= project.train_samples + _batch(command) and not args.skip_train:
+        command.notices.append(
+            f"{project.folder} has {project.train_samples:,} training samples, so this run of "
+            f"{length:,} repeats them. retro build --train-samples makes more."
+        )
 
 
 def _stand_in(command: Command) -> None:

@@ -11,7 +11,7 @@ from megatron_ext.arguments.command import Command
 
 _NOT_WITH_A_PROJECT = """
     sft fim_data use_varlen_dataset sequence_packing_scheduler full_validation train_full_dataset
-    phase_transition_iterations multiple_validation_sets
+    phase_transition_iterations multiple_validation_sets mid_level_dataset_surplus
 """
 _NOT_WITH_RETRIEVAL = """
     pipeline_model_parallel_size context_parallel_size multi_latent_attention mtp_num_layers

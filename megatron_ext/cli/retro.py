@@ -55,6 +55,8 @@ def main(argv: list[str]) -> None:
         except OSError as error:
             raise UsageError(f"the build stopped: {error}. Running it again continues.") from error
     if args.rank == 0:
+        idle = map(command.spell, filter(command.given, outcome.idle))
+        print_notices([f"{flag} has no effect on the index {outcome.index}." for flag in idle])
         print(*_report(outcome, team, time.perf_counter() - start), sep="\n")
 
 

@@ -9,7 +9,7 @@ import pytest
 from megatron_ext.arguments.retro_project import read_project
 from megatron_ext.data.retrieval import blocks
 from megatron_ext.data.retrieval.database import Database
-from megatron_ext.data.retrieval.index import choose_index, new_index
+from megatron_ext.data.retrieval.index import choose_index, new_index, open_index
 from tests.harness.corpora import write_documents
 from tests.retro.projects import EOD, build, build_words
 
@@ -130,11 +130,57 @@ def test_an_older_script_builds_stage_by_stage(
         ("--retro-embedder /nowhere", "cannot load the embedder"),
         ("--vocab-size 8", "--vocab-size|ids|id "),
         ("--split 0,1", "no training data"),
+        ("--retro-index-str IDMap,Flat", "Leave IDMap out"),
     ],
 )
 def test_mistakes(flags, expected, project, ragged, embedder, refusal):
     message = refusal(build_words(project, ragged, embedder, flags))
     assert any(words in message for words in expected.split("|"))
+
+
+def test_a_corpus_cannot_be_given_twice(tmp_path, ragged, embedder, refusal):
+    assert "its own text" in refusal(build_words(tmp_path, f"{ragged} {ragged}", embedder))
+
+
+def test_a_tokenizers_file_needs_its_type(tmp_path, ragged, refusal):
+    words = f"retro build --retro-project-dir {tmp_path} --data-path {ragged} --tokenizer-model m"
+    assert "--tokenizer-model needs --tokenizer-type" in refusal(words)
+
+
+def test_a_build_is_not_continued_with_another_tokenizer(tmp_path, ragged, embedder, refusal):
+    other = shutil.copytree(embedder, tmp_path / "other") / "tokenizer.json"
+    other.write_text(other.read_text().replace('"7"', '"seven"'))
+    flags = "--retro-tasks db-build --eod-token 31 --tokenizer-type HuggingFaceTokenizer"
+    build(tmp_path / "project", ragged, embedder, f"{flags} --tokenizer-model {embedder}")
+    flags += f" --tokenizer-model {other.parent}"
+    assert "the tokenizer was" in refusal(
+        build_words(tmp_path / "project", ragged, embedder, flags)
+    )
+
+
+def test_an_embedder_must_pad(tmp_path, ragged, embedder, refusal):
+    config = shutil.copytree(embedder, tmp_path / "other") / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"pad_token": None}))
+    assert "padding token" in refusal(build_words(tmp_path / "project", ragged, config.parent))
+
+
+def test_building_again_does_only_what_is_missing(tmp_path, project, ragged, embedder, capsys):
+    copy = shutil.copytree(project, tmp_path / "copy", symlinks=True)
+    (copy / "db/merged/train.hdf5").unlink()
+    next(copy.glob("index/*/Flat/exact*")).unlink()
+    build(copy, ragged, embedder, "--retro-block-size 150 --eval-iters 1 --retro-query-nprobe 4")
+    before, after = (read_project(folder).neighbor_dirs for folder in (project, copy))
+    assert before["train"] == after["train"] and before["valid"] != after["valid"]
+    assert len(Database(read_project(copy), EOD)) == len(Database(read_project(project), EOD))
+    assert "--retro-query-nprobe 4 has no effect on the index Flat" in capsys.readouterr().err
+
+
+def test_ef_search_reaches_a_graph_behind_a_transform(tmp_path):
+    import faiss
+
+    faiss.write_index(new_index("L2norm,HNSW8", 8), str(tmp_path / "index"))
+    index = open_index(tmp_path / "index", ef_search=77)
+    assert faiss.downcast_index(index.index).hnsw.efSearch == 77
 
 
 def test_a_second_corpus_of_the_same_name_is_kept_apart(tmp_path, ragged, embedder):

@@ -11,8 +11,9 @@ from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.training import batches
 from tests.harness.checking import judged
+from tests.harness.corpora import write_documents
 from tests.harness.runs import largest_difference, train
-from tests.retro.projects import MODEL, build, write_stories
+from tests.retro.projects import EOD, MODEL, build, write_stories
 
 RETRO = "--retro-add-retriever"
 
@@ -126,6 +127,7 @@ def test_evaluate_shows_its_neighbors(trained, tmp_path, capsys):
         ("--seq-length 8", "were found for 16"),
         ("--split 98,2,0", "were found for 90,10,0"),
         ("--data-path other", "brings its own data"),
+        ("--mid-level-dataset-surplus 3", "Retro does not support --mid-level"),
         ("--retro-num-neighbors 21", "stores only 20"),
         ("--retro-layers 3", "is beyond --num-layers 2"),
         ("--pipeline-model-parallel-size 2", "Retro does not support --pipeline-model"),
@@ -148,6 +150,43 @@ def test_changed_data_and_missing_neighbors_are_found(project, tmp_path):
     assert (padded["neighbor_tokens"] == 31).all()
     np.memmap(copy / "data/ragged.bin", np.uint16)[0] ^= 1
     assert "has changed since" in judged(flags, base=MODEL).errors[0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ({"retro_gpt_seed": 7}, "retro_gpt_seed was 1234 and is 7"),
+        ({"retro_block_size": 100}, "retro_block_size was 150 and is 100"),
+        ({"retro_gpt_seed": None}, "it lacks retro_gpt_seed"),
+        ({"retro_neighbor_dirs": {"train": 1}}, "neighbor_dirs is"),
+    ],
+)
+def test_an_edited_config_is_refused(edit, expected, project, tmp_path):
+    path = shutil.copytree(project, tmp_path / "copy") / "config.json"
+    edited = json.loads(path.read_text()) | edit
+    path.write_text(json.dumps({key: value for key, value in edited.items() if value}))
+    assert expected in judged(f"--retro-project-dir {path.parent} {RETRO}", base=MODEL).errors[0]
+
+
+def test_a_config_with_only_the_keys_of_0_15_3_trains_the_same(project, tmp_path):
+    path = shutil.copytree(project, tmp_path / "copy") / "config.json"
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps({key: stored[key] for key in stored if key.startswith("retro_")}))
+    assert run(path.parent, RETRO, "--vocab-size 32").losses == run(project, RETRO).losses
+
+
+def test_a_typed_blend_must_be_the_projects(tmp_path, ragged, embedder):
+    other = write_documents(tmp_path / "other", [[3] * 20 + [EOD]] * 20)
+    project = build(tmp_path / "project", f"3 {ragged} 1 {other}", embedder, "--train-samples 8")
+    flags = f"--retro-project-dir {project} --data-path"
+    assert judged(f"{flags} 0.75 {ragged} 0.25 {other}", base=MODEL).errors == []
+    assert "own data" in judged(f"{flags} 1 {ragged} 1 {other}", base=MODEL).errors[0]
+
+
+def test_a_run_that_repeats_the_samples_says_so(project):
+    for flags, repeats in (("", False), ("--train-iters 1000", True)):
+        notices = judged(f"--retro-project-dir {project} {flags}", base=MODEL).notices
+        assert ("repeats them" in " ".join(notices)) == repeats
 
 
 def test_the_cyclic_loader_has_its_own_length(project):

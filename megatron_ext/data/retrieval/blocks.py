@@ -16,6 +16,8 @@ from megatron_ext.errors import UsageError, require
 
 Arrays = dict[str, np.ndarray]
 
+_PINNED = "megatron_ext.json"
+
 
 def _h5py() -> Any:
     return require("h5py", "Retro", "retro")
@@ -43,8 +45,8 @@ def read_array(path: Path, name: str) -> np.ndarray:
                 return array[...]
             return np.memmap(path, array.dtype, "r", offset, array.shape)
     except (OSError, KeyError, ValueError) as error:
-        finding = "is damaged. Delete it" if path.exists() else "is missing. Restore it"
-        raise UsageError(f"{path} {finding}, or run retro build again.") from error
+        finding = "is damaged. Delete it and" if path.exists() else "is missing. Restore it, or"
+        raise UsageError(f"{path} {finding} run retro build again.") from error
 
 
 def blocks_of(folder: Path, total: int, size: int) -> dict[Path, range]:
@@ -94,17 +96,28 @@ class Team:
 
 def pin(folder: Path, settings: dict[str, Any]) -> None:
     """Blocks that were made with other settings must never be continued."""
-    path = folder / "megatron_ext.json"
+    path = folder / _PINNED
     if not path.exists():
         if folder.is_dir() and any(not name.startswith(".") for name in os.listdir(folder)):
             raise UsageError(f"{folder} was built by another tool. Build in a new folder.")
         write_atomically(path, json.dumps(settings, indent=2).encode())
+    if changes := changes_since_pin(folder, settings):
+        raise UsageError(
+            f"{folder} was begun with other settings: {changes}. Build in a new folder."
+        )
+
+
+def changes_since_pin(folder: Path, settings: dict[str, Any]) -> str:
+    """Empty if there are none, or if the folder is megatron-core 0.15's and has no record."""
+    path = folder / _PINNED
+    if not path.exists():
+        return ""
     try:
         stored = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is damaged. Build in a new folder.") from error
-    if changes := [name for name, value in settings.items() if stored.get(name) != value]:
-        listed = "; ".join(f"{n} was {stored.get(n)} and is {settings[n]}" for n in changes)
-        raise UsageError(
-            f"{folder} was begun with other settings: {listed}. Build in a new folder."
-        )
+    return "; ".join(
+        f"{name} was {stored[name]} and is {value}"
+        for name, value in settings.items()
+        if stored.get(name, value) != value
+    )

@@ -15,12 +15,13 @@ from megatron_ext.arguments.retro_options import IndexOptions
 from megatron_ext.arguments.retro_project import PROJECT_VERSION, SPLITS, Project, Retrieval
 from megatron_ext.data.atomic import write_atomically
 from megatron_ext.data.retrieval.blocks import Team, blocks_of, pin
-from megatron_ext.data.retrieval.database import Database, build_database, fingerprint, merged_path
+from megatron_ext.data.retrieval.database import Database, build_database, fingerprint, is_merged
 from megatron_ext.data.retrieval.embedder import Embedder
 from megatron_ext.data.retrieval.index import IndexBuild, new_index
 from megatron_ext.data.retrieval.inputs import Inputs
 from megatron_ext.data.retrieval.neighbors import find_neighbors
 from megatron_ext.data.retrieval.samples import build_samples
+from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 
 STAGES = ("db-build", "index-train", "index-add", "query-neighbors")
@@ -32,6 +33,8 @@ class Outcome:
     index: str
     embedded: int
     """The chunks that this rank has embedded."""
+    idle: list[str]
+    """The options that this kind of index has no use for."""
     recall: float | None = None
 
 
@@ -50,6 +53,7 @@ def build(
             "version": PROJECT_VERSION,
             "the data": fingerprints,
             "the corpora's order": list(fingerprints),
+            "the tokenizer": _meaning(tokenizer),
             "the end of a document": tokenizer.eod,
             "the training share": list(inputs.spans[0]),
             "--chunk-length": project.chunk_length,
@@ -62,7 +66,7 @@ def build(
 
     if "db-build" in stages:
         build_database(project, embedder, inputs.options.retro_doc_block_size, team)
-    _require(merged_path(project, "train").exists(), "db-build")
+    _require(is_merged(project), "db-build")
     database = Database(project, tokenizer.eod)
     if not len(database):
         raise UsageError("the training data has no text that the embedder can read.")
@@ -73,7 +77,7 @@ def build(
         _require(index.empty.exists(), "index-train")
         index.add()
     if "query-neighbors" not in stages:
-        return Outcome(len(database), index.description, embedder.embedded)
+        return Outcome(len(database), index.description, embedder.embedded, index.idle)
 
     _require(index.added.exists(), "index-add")
     retrieval = Retrieval(
@@ -87,7 +91,11 @@ def build(
         vocab_size=tokenizer.vocab_size,
     )
     recall = _query(dataclasses.replace(project, retrieval=retrieval), index, team)
-    return Outcome(len(database), index.description, embedder.embedded, recall)
+    return Outcome(len(database), index.description, embedder.embedded, index.idle, recall)
+
+
+def _meaning(tokenizer: Tokenizer) -> str:
+    return tokenizer.fingerprint(tokenizer.vocab_size - 1)[:16] if tokenizer.reads_text else "ids"
 
 
 def _require(is_done: bool, stage: str) -> None:
@@ -95,13 +103,11 @@ def _require(is_done: bool, stage: str) -> None:
         raise UsageError(f"the stage {stage} has not finished. Add it to --retro-tasks.")
 
 
-def _query(project: Project, build: IndexBuild, team: Team) -> float:
+def _query(project: Project, build: IndexBuild, team: Team) -> float | None:
     """Writes config.json, which marks the project as complete. Returns the index's recall."""
     index, options = build.opened(), build.options
     depths = options.retro_query_num_neighbors_query, options.retro_query_num_neighbors_save
-    # Other samples or another search get folders of their own, and the rest is reused.
-    identity = project.to_bytes() + repr(depths).encode()
-    digest = hashlib.md5(identity, usedforsecurity=False).hexdigest()
+    search = build.added.relative_to(project.folder).as_posix(), build.search_settings, depths
     folders: dict[str, str | None] = dict.fromkeys(SPLITS)
     with tempfile.TemporaryDirectory() as cache:
         config = GPTDatasetConfig(
@@ -118,7 +124,13 @@ def _query(project: Project, build: IndexBuild, team: Team) -> float:
         blends = build_samples(project, config)
         for split, blend, count in zip(SPLITS, blends, project.sample_counts, strict=True):
             if blend is not None:
+                # Other samples or another search get a folder of their own. The rest is reused.
+                identity = repr((project.samples_of(split), search)).encode()
+                digest = hashlib.md5(identity, usedforsecurity=False).hexdigest()
                 folders[split] = name = f"{split}_{digest}"
+                if team.rank == 0 and not team.validates:
+                    pin(project.folder / "query" / name, project.samples_of(split))
+                team.wait()
                 chunks = count * project.seq_length // project.chunk_length
                 team.fill(
                     f"neighbours for {split}",

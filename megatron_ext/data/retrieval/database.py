@@ -72,7 +72,16 @@ def build_database(project: Project, embedder: "Embedder", block_size: int, team
         blocks.append(blocks_of(folder, len(corpus.lengths), block_size))
         cut = functools.partial(_cut, corpus, project.chunk_length, embedder)
         team.fill(f"chunks of {name}", blocks[-1], cut)
-    team.once(_infos_path(project), lambda: _merge(project, blocks))
+    missing = (path for path in _merged_files(project) if not path.exists())
+    team.once(next(missing, _infos_path(project)), lambda: _merge(project, blocks))
+
+
+def _merged_files(project: Project) -> list[Path]:
+    return [merged_path(project, "train"), merged_path(project, "valid"), _infos_path(project)]
+
+
+def is_merged(project: Project) -> bool:
+    return all(path.exists() for path in _merged_files(project))
 
 
 def _cut(corpus: Corpus, length: int, embedder: "Embedder", sequences: range) -> Arrays:

@@ -25,6 +25,8 @@ class Embedder:
         self.batch_size, self.embedded = batch_size, 0
         self.tokenizer = self._load(transformers.AutoTokenizer)
         config = self._load(transformers.AutoConfig)
+        if self.tokenizer.pad_token is None or getattr(config, "is_encoder_decoder", False):
+            raise UsageError(f"the embedder {name} must be an encoder with a padding token.")
         self.width: int = config.hidden_size
         self.max_length = min(max_length, getattr(config, "max_position_embeddings", max_length))
 

@@ -41,6 +41,8 @@ def choose_index(chunks: int, width: int) -> str:
 
 
 def new_index(description: str, width: int) -> Any:
+    if "IDMap" in description:
+        raise UsageError(f"--retro-index-str {description}: ids are rows here. Leave IDMap out.")
     try:
         return _faiss().index_factory(width, description)
     except RuntimeError as error:
@@ -52,13 +54,24 @@ def open_index(path: Path, nprobe: int = 1, ef_search: int = 16) -> Any:
     try:
         index = faiss.read_index(str(path))
     except RuntimeError as error:
-        raise UsageError(f"{path} is missing or damaged. Run retro build again.") from error
-    graph = index
+        finding = "is damaged. Delete it and" if path.exists() else "is missing. Restore it, or"
+        raise UsageError(f"{path} {finding} run retro build again.") from error
     if lists := faiss.try_extract_index_ivf(index):
-        lists.nprobe, graph = min(nprobe, lists.nlist), faiss.downcast_index(lists.quantizer)
-    if hasattr(graph, "hnsw"):
-        graph.hnsw.efSearch = ef_search
+        lists.nprobe = min(nprobe, lists.nlist)
+    if graph := _graph_of(index):
+        graph.efSearch = ef_search
     return index
+
+
+def _graph_of(index: Any) -> Any:
+    """The HNSW graph that a search walks, if there is one."""
+    faiss = _faiss()
+    if lists := faiss.try_extract_index_ivf(index):
+        index = faiss.downcast_index(lists.quantizer)
+    while isinstance(index, faiss.IndexPreTransform | faiss.IndexRefine):
+        is_refined = isinstance(index, faiss.IndexRefine)
+        index = faiss.downcast_index(index.base_index if is_refined else index.index)
+    return getattr(index, "hnsw", None)
 
 
 def _save(index: Any, path: Path) -> None:
@@ -86,6 +99,18 @@ class IndexBuild:
         self.nprobe = options.retro_query_nprobe or min(max(16, self.lists // 16), 1024)
         usual = max(_POINTS_PER_LIST * self.lists, _POINTS_FOR_CODES)
         self.sample_size = min(options.retro_index_ntrain or usual, len(database))
+        uses = {
+            "retro_query_nprobe": lists,
+            "retro_query_ef_search": _graph_of(self.untrained),
+            "retro_index_ntrain": not self.untrained.is_trained,
+            "retro_index_train_load_fraction": not self.untrained.is_trained,
+        }
+        self.idle = [dest for dest, use in uses.items() if not use]
+        search = {
+            "retro_query_nprobe": min(self.nprobe, self.lists),
+            "retro_query_ef_search": options.retro_query_ef_search,
+        }
+        self.search_settings = {dest: value for dest, value in search.items() if uses[dest]}
 
         self.root = database.project.folder / "index"
         self.folder = self.root / options.retro_index_type / self.description
@@ -166,7 +191,7 @@ class IndexBuild:
                 lists.add_sa_codes(data, np.arange(rows.start, rows.stop))
                 index.ntotal = lists.ntotal
             else:
-                index.add(data)
+                self._add(index, data)
             best.add_result(*(np.array(read_array(path, n)) for n in ("distances", "nearest")))
         best.finalize()
         write_arrays(self.exact, {"probes": probes, "nearest": best.I})
@@ -174,11 +199,20 @@ class IndexBuild:
         if self.options.retro_index_delete_added_codes:
             shutil.rmtree(self.codes.parent, ignore_errors=True)
 
+    def _add(self, index: Any, vectors: np.ndarray) -> None:
+        try:
+            index.add(vectors)
+        except RuntimeError as error:
+            reason = str(error).rpartition("failed: ")[2]
+            raise UsageError(f"Faiss cannot fill {self.description}: {reason}") from error
+
     def opened(self) -> Any:
         return open_index(self.added, self.nprobe, self.options.retro_query_ef_search)
 
-    def recall(self, index: Any) -> float:
+    def recall(self, index: Any) -> float | None:
         """The share of the exact nearest neighbours that a search for as many finds."""
+        if not self.exact.exists():
+            return None
         found = index.search(np.array(read_array(self.exact, "probes")), RECALL_DEPTH)[1]
         exact = read_array(self.exact, "nearest")
         return float((found[:, None] == exact[:, :, None]).any(axis=2).mean())

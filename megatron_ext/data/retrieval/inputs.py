@@ -47,7 +47,7 @@ class Inputs:
 
     def _by_name(self, prefixes: list[str]) -> dict[str, Corpus]:
         """By their prefixes under data/, where older scripts have put them already."""
-        corpora = {}
+        corpora: dict[str, Corpus] = {}
         for prefix in prefixes:
             inside = self.folder / "data" / prefix
             is_inside = not os.path.isabs(prefix) and os.path.exists(f"{inside}.idx")
@@ -55,7 +55,13 @@ class Inputs:
             name = prefix if is_inside else Path(prefix).name
             while name in corpora:
                 name += "_"
-            corpora[name] = Corpus(str(inside) if is_inside else prefix)
+            corpus = Corpus(str(inside) if is_inside else prefix)
+            if any(corpus.bin.samefile(other.bin) for other in corpora.values()):
+                raise UsageError(
+                    f"--data-path has {prefix} twice, so a sample would retrieve its own text. "
+                    "Give it once, with a larger weight."
+                )
+            corpora[name] = corpus
         return corpora
 
     def _tokenizer(self) -> tuple[str, dict[str, str], Tokenizer]:
@@ -67,6 +73,8 @@ class Inputs:
                 dest: str(self.folder / path) if (self.folder / path).exists() else path
                 for dest, path in given.items()
             }
+        elif stray := [dest for dest in (*TOKENIZER_FILES, "vocab_size") if getattr(options, dest)]:
+            raise UsageError(f"--{stray[0].replace('_', '-')} needs --tokenizer-type.")
         elif made:
             inspection.recorded_tokenizer(made)  # A record must name files that are at hand.
             kind, size, files = made.tokenizer_type, made.vocab_size, made.tokenizer_files

@@ -10,7 +10,7 @@ import torch
 
 from megatron_ext.arguments.retro_project import SPLITS, Project
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.retrieval.blocks import Arrays, read_array
+from megatron_ext.data.retrieval.blocks import Arrays, changes_since_pin, read_array
 from megatron_ext.data.retrieval.database import Database, fingerprint, merged_path
 from megatron_ext.data.retrieval.samples import locate
 
@@ -60,6 +60,15 @@ def project_problems(project: Project, neighbors: int | None, verifies: bool) ->
             Corpus(prefix)
         ):
             yield f"{prefix} has changed since {project.folder} was built. Build a new project."
+    for split in SPLITS:
+        name = project.neighbor_dirs.get(split)
+        folder = project.folder / "query" / str(name)
+        if name and (changes := changes_since_pin(folder, project.samples_of(split))):
+            yield (
+                f"{project.folder / 'config.json'} has changed since the neighbours were found: "
+                f"{changes}. Undo that, or run retro build with the new values."
+            )
+            return
     if neighbors is None:
         return
     read_array(merged_path(project, "train"), "chunks")
