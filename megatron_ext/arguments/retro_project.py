@@ -53,7 +53,8 @@ class Retrieval:
     vocab_size: int
     version: int = PROJECT_VERSION
 
-    __post_init__ = _require_types
+    def __post_init__(self) -> None:
+        _require_types(self)
 
 
 @dataclass(frozen=True)
