@@ -19,6 +19,8 @@ _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 class UsageError(Exception):
     """One or more mistakes of the user's. Each names its flag or file, and the way out."""
 
+    exit_code = EXIT_CODE
+
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
         self.problems = problems
@@ -29,6 +31,12 @@ class UsageError(Exception):
 
 class SharedUsageError(UsageError):
     """Mistakes that all ranks have agreed on, so only rank 0 reports them."""
+
+
+class RunFailure(UsageError):
+    """A run has ended through no fault of its command or of our code, such as a full disk."""
+
+    exit_code = 1
 
 
 @contextmanager
@@ -60,13 +68,15 @@ def reporting_mistakes() -> Iterator[None]:
         rank = launcher_rank()
         if rank == 0:
             print(error, file=sys.stderr, flush=True)
+        elif isinstance(error, RunFailure):
+            print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
         elif isinstance(error, SharedUsageError):
             time.sleep(1)  # The first rank to exit makes the launcher kill rank 0.
         else:
             # If rank 0 shares the mistake, it exits and the launcher ends us during this wait.
             time.sleep(GRACE_SECONDS)
             print(f"rank {rank}: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(EXIT_CODE) from error
+        raise SystemExit(error.exit_code) from error
 
 
 def require(module: str, purpose: str, extra: str) -> Any:

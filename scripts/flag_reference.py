@@ -60,6 +60,7 @@ def page() -> str:
         inference_options,
         retro_options,
     )
+    from megatron_ext.arguments.run_options import PlotOptions
     from megatron_ext.preflight.check import CheckOptions
 
     lines = [HEADING]
@@ -79,6 +80,7 @@ def page() -> str:
     lines += _table("evaluate", inference_options.EvaluateOptions)
     lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
     lines += _table("evaluate and generate", inference_options.NeighborOptions)
+    lines += _table("plot", PlotOptions)
     lines += _table("retro build", retro_options.ProjectOptions, retro_options.IndexOptions)
     return "\n".join([*lines, *_older_flags()])
 

@@ -6,13 +6,13 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from megatron.training.checkpointing import load_args_from_checkpoint
+from megatron.training.checkpointing import checkpoint_exists, load_args_from_checkpoint
 
+from megatron_ext.arguments.checkpoint_folders import step_to_load
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.arguments.settings import CHECKPOINT
 from megatron_ext.arguments.upstream import blaming_the_flags
-from megatron_ext.errors import UsageError
 
 # Parts of the architecture that upstream stores and does not restore.
 _ALSO_RESTORED = """
@@ -39,14 +39,11 @@ _TOKENIZER_FILES = """
 def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace | None]:
     """`args` as upstream would restore them from the folder `dest`, and all that it stores."""
     restored, root = copy.copy(args), getattr(args, dest)
-    steps = sorted(path.name for path in Path(root).glob("iter_*"))
-    if args.ckpt_step and steps and f"iter_{args.ckpt_step:07d}" not in steps:
-        raise UsageError(
-            f"{Path(root, f'iter_{args.ckpt_step:07d}')} does not exist. "
-            f"{root} has: {', '.join(steps[-5:])}."
-        )
+    if checkpoint_exists(root):
+        restored.ckpt_step = step_to_load(root, args.ckpt_step, [])
     with redirect_stdout(io.StringIO()):
         result = load_args_from_checkpoint(restored, load_arg=dest)
+    restored.ckpt_step = args.ckpt_step
     return restored, result[1] if isinstance(result, tuple) else None
 
 

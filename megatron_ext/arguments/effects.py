@@ -78,7 +78,18 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
     (
         "--save",
         lambda args: args.save,
-        "save_interval save_retain_interval async_save no_save_optim no_save_rng",
+        "save_interval save_retain_interval async_save no_save_optim no_save_rng "
+        "keep_last_ keep_best_",
+    ),
+    (
+        "--patience or --keep-best-checkpoints",
+        lambda args: args.patience or args.keep_best_checkpoints,
+        "validation_metric validation_goal",
+    ),
+    (
+        "--save, --tensorboard-dir or --metrics-file",
+        lambda args: args.save or args.tensorboard_dir or args.metrics_file,
+        "peak_tflops",
     ),
     (
         "--load",

@@ -1,12 +1,15 @@
 """All that we add to a training run's parser."""
 
-from megatron_ext.arguments import options
+from megatron_ext.arguments import options, run_options
 
 OPTION_GROUPS: dict[str, type[options.Options]] = {
     "launch": options.LaunchOptions,
     "scripts": options.ScriptOptions,
     "tokenizers": options.TokenizerOptions,
     "data": options.DataOptions,
+    "retention": run_options.RetentionOptions,
+    "guards": run_options.GuardOptions,
+    "records": run_options.RecordOptions,
     "kernels": options.KernelOptions,
     "multi-token prediction": options.MTPOptions,
     "profilers": options.ProfilerOptions,

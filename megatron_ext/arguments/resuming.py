@@ -1,10 +1,12 @@
-"""`--auto-resume`: one command line for a run's first start and for every later one."""
+"""Where a run starts from, with one command line for its first start and every later one."""
 
 import os
 
 from megatron.training.checkpointing import checkpoint_exists
 
+from megatron_ext.arguments.checkpoint_folders import step_to_load
 from megatron_ext.arguments.command import Command
+from megatron_ext.errors import collecting
 
 
 def resume_if_saved(command: Command) -> None:
@@ -23,3 +25,12 @@ def resume_if_saved(command: Command) -> None:
         command.notices.append(f"--auto-resume continues the run in {args.save}.")
         args.load, args.finetune, args.ckpt_step = args.save, False, None
         args.no_load_optim, args.no_load_rng = args.no_save_optim, args.no_save_rng
+
+
+def settle_step(command: Command) -> None:
+    args = command.args
+    roots = filter(checkpoint_exists, [args.load, args.pretrained_checkpoint])
+    # Megatron itself compares a non-persistent checkpoint with the tracked one.
+    if command.opens_files and not args.non_persistent_ckpt_type and (root := next(roots, None)):
+        with collecting(command.problems):
+            args.ckpt_step = step_to_load(root, args.ckpt_step, command.notices)

@@ -31,6 +31,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         num_distributed_optimizer_instances moe_router_num_groups moe_router_group_topk
         rotary_seq_len_interpolation_factor retro_cyclic_train_iters retro_encoder_layers
         retro_num_neighbors retro_num_retrieved_chunks retro_layers retro_chunk_length
+        keep_last_checkpoints keep_best_checkpoints patience
         """,
     ),
     (
@@ -47,9 +48,12 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     (
         "above 0",
         lambda value: value > 0,
-        "layernorm_epsilon init_method_std loss_scale rope_scaling_factor rotary_scaling_factor",
+        """
+        layernorm_epsilon init_method_std loss_scale rope_scaling_factor rotary_scaling_factor
+        train_epochs heartbeat_timeout peak_tflops
+        """,
     ),
-    ("at most 4,000,000,000", lambda value: value <= 4e9, "seed"),
+    ("at most 4,000,000,000", lambda value: value <= 4e9, "seed heartbeat_timeout train_epochs"),
     (
         "at least 0 and below 1",
         lambda value: 0 <= value < 1,
@@ -64,7 +68,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
 EXCLUSIVE = [
     ("fp16", "bf16"),
     ("swiglu", "squared_relu", "quick_geglu"),
-    ("train_iters", "train_samples"),
+    ("train_iters", "train_samples", "train_epochs"),
     ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples"),
     ("mock_data", "data_path", "data_args_path", "train_data_path", "per_split_data_args_path"),
     ("global_batch_size", "step_batch_size_schedule"),
@@ -87,7 +91,7 @@ _REQUIRED = [
     ("micro_batch_size",),
 ]
 _REQUIRED_TO_TRAIN = [
-    ("train_iters", "train_samples", "train_full_dataset", "skip_train"),
+    ("train_iters", "train_samples", "train_epochs", "train_full_dataset", "skip_train"),
     ("lr", "skip_train"),
     ("tokenizer_type",),
 ]

@@ -19,9 +19,10 @@ from megatron_ext.arguments.idioms import read_old_idioms
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.misfits import misfits
 from megatron_ext.arguments.resolved import resolved_settings
-from megatron_ext.arguments.resuming import resume_if_saved
+from megatron_ext.arguments.resuming import resume_if_saved, settle_step
 from megatron_ext.arguments.retro_project import apply_project
 from megatron_ext.arguments.retro_rules import follow_nvte_variables, retro_problems
+from megatron_ext.arguments.run_rules import run_problems
 from megatron_ext.arguments.settings import CALLER
 from megatron_ext.arguments.support import unsupported
 from megatron_ext.arguments.translation import translate
@@ -44,12 +45,14 @@ def validate(
     read_old_idioms(command)
     command.resolved = resolved_settings(command)
     resume_if_saved(command)
+    settle_step(command)
     command.problems += rules.out_of_range(command)
     command.problems += rules.misplaced_rank(command)
     apply_project(command)
     fit_to_machine(command, machine)
     follow_nvte_variables(command)
     translate(command, machine)
+    command.problems += run_problems(command, machine)
     own_rules = (rules.conflicts, rules.indivisible, misfits, unsupported, retro_problems)
     for rule in (rules.missing_sizes, *more_rules, *own_rules):
         command.problems += rule(command)

@@ -1,4 +1,4 @@
-"""Show the documents, tokens, lengths, tokenizer and a decoded sample of each corpus."""
+"""Show each corpus's sizes, tokenizer and a decoded sample, or a folder's checkpoints."""
 
 import itertools
 import sys
@@ -11,6 +11,7 @@ from megatron_ext.arguments.data_options import InspectOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.rules import not_positive
+from megatron_ext.cli.inspect_checkpoints import holds_checkpoints, show_checkpoints
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data import inspection
 from megatron_ext.data.checks import has_other_tokenizer
@@ -36,6 +37,9 @@ def main(argv: list[str]) -> None:
         # A shell's `data/*` names each corpus once for each of its files.
         for prefix in dict.fromkeys(map(without_suffix, options.data_path)):
             with collecting(problems):
+                if holds_checkpoints(prefix):
+                    show_checkpoints(prefix)
+                    continue
                 corpus = Corpus(prefix)
                 _show(corpus, _decoder(corpus, given, recorded), options)
     if problems:

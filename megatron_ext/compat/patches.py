@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training.config import container
 from packaging.version import Version
 
@@ -49,7 +50,21 @@ def _counting_ramped_steps(resolve: Callable[[Any], None]) -> Callable[[Any], No
     return count_first
 
 
+def _pass_over_batch(iterators: Any) -> None:
+    for iterator in iterators if isinstance(iterators, list) else [iterators]:
+        for _ in range(0 if iterator is None else get_num_microbatches()):
+            next(iterator)
+        if hasattr(iterator, "advance"):  # It keeps what it gave, in case a step is run again.
+            iterator.advance()
+
+
 ALWAYS = [
+    Patch(
+        "skip-on-any-stage",
+        "A skipped step takes every pipeline stage to have exactly one data iterator.",
+        "megatron.training.training:dummy_train_step",
+        lambda _original: _pass_over_batch,
+    ),
     Patch(
         "ramp-in-samples",
         "With --train-samples, a batch size schedule is read from a global that is set up later.",
@@ -185,9 +200,19 @@ def loading_through(load: Callable[..., Any]) -> Patch:
     """`load` is called with upstream's function, and then with its arguments."""
     return Patch(
         "partial-load",
-        "pretrain() cannot be told that a checkpoint holds only a part of the model.",
+        "pretrain() cannot be told that a checkpoint holds only a part of the model, or must not.",
         "megatron.training.training:load_checkpoint",
         lambda original: functools.partial(load, original),
+    )
+
+
+def saving_through(save: Callable[..., Any]) -> Patch:
+    """Likewise."""
+    return Patch(
+        "atomic-save",
+        "Checkpoints and trackers are written in place, and callbacks hear of it only afterwards.",
+        "megatron.training.training:save_checkpoint",
+        lambda original: functools.partial(save, original),
     )
 
 

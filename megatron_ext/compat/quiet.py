@@ -20,8 +20,8 @@ _ROUTINE_FUNCTIONS = re.compile(
 )
 _ROUTINE_LINES = re.compile(r"Overwriting rerun_state_machine")
 _IMPORTANT = re.compile(
-    r"WARNING(?!: (one_logger|Setting args.overlap_p2p))|ERROR|Unable to|[Ee]xiting|successfully"
-    r"|will not load|RNG state will be ignored"
+    r"WARNING(?!: (one_logger|Setting args.overlap_p2p))|ERROR|Unable to|[Ee]xiting"
+    r"|successfully(?!.*/\.saving )|will not load|RNG state will be ignored"
 )
 _ROUTINE_WARNINGS = (
     r"(?s).*(Transformer.Engine|Apex).*(not installed|Falling back|your version)",

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ext.arguments.checkpoint_args import tokenizer_paths
+from megatron_ext.arguments.checkpoint_folders import step_to_load
 from megatron_ext.arguments.convert_options import ExportOptions
 from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized
 from megatron_ext.convert.configs import family_of, write_config
@@ -72,12 +73,11 @@ def open_step(root: Path, number: int | None) -> tuple[Path, Namespace, Weights]
         is_one_step = (root / "metadata.json").exists()
         hint = f" Give its parent folder, {root.parent}, and --ckpt-step." if is_one_step else ""
         raise UsageError(f"{root} holds no checkpoint.{hint}")
+    notices: list[str] = []
+    choice = CheckpointConfig(ckpt_step=step_to_load(str(root), number, notices))
+    print_notices(notices)
     try:
-        choice = CheckpointConfig(ckpt_step=number)
         step = Path(checkpointing.get_load_checkpoint_path(str(root), choice))
-        if not step.is_dir() or (number and step.name == "release"):
-            present = ", ".join(sorted(path.name for path in root.glob("iter_*"))[-5:])
-            raise UsageError(f"{root} lacks that step. It has: {present or 'no numbered step'}.")
         if not (step / "metadata.json").exists():
             raise UsageError(f"{step} is not a torch_dist checkpoint, the only format exported.")
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.

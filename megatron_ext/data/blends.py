@@ -61,6 +61,19 @@ def is_weight(word: str) -> bool:
     return word.replace(".", "", 1).isdecimal() and not os.path.exists(f"{word}.idx")
 
 
+def weigh_by_size(dataset: GPTDatasetConfig) -> None:
+    """Without weights, upstream ends a blend of several corpora after one pass."""
+
+    def weighed(blend: Blend | None) -> Blend | None:
+        if blend and len(blend[0]) > 1 and blend[1] is None:
+            return blend[0], [float(Corpus(prefix).tokens) for prefix in blend[0]]
+        return blend
+
+    dataset.blend = weighed(dataset.blend)
+    if dataset.blend_per_split:
+        dataset.blend_per_split[0] = weighed(dataset.blend_per_split[0])
+
+
 def shares(
     dataset: GPTDatasetConfig, corpora: Mapping[str, Corpus], samples: Sequence[int | None]
 ) -> Iterator[Share]:

@@ -137,10 +137,34 @@ def mismatches(
         yield f"{checkpoint.folder} holds a GPT. To fit Retro to it, pass --finetune."
     if checkpoint.lacks_retrieval_of(command.args) and not command.args.retro_final_norm:
         yield f"--retro-no-final-norm would drop the final norm of {checkpoint.folder}."
+    if checkpoint.args and not checkpoint.weights_only and not command.args.skip_train:
+        command.notices += _inexact_resume(command, checkpoint.args)
     stored = checkpoint.run_config
     has_optimizer = stored.get("checkpoint", {}).get("save_optim")
-    if has_optimizer and not checkpoint.weights_only and config.checkpoint.load_optim:
+    wants_optimizer = not checkpoint.weights_only and config.checkpoint.load_optim
+    if has_optimizer is False and wants_optimizer and not command.args.skip_train:
+        yield f"{checkpoint.folder} has no optimizer state. Pass --no-load-optim or --finetune."
+    if has_optimizer and wants_optimizer:
         yield from _other_optimizer(command, command.final, checkpoint)
+
+
+def _inexact_resume(command: Command, stored: Namespace) -> Iterator[str]:
+    args = command.args
+
+    def changes(dests: str) -> str:
+        return ", ".join(
+            f"{command.flag(dest)} was {was} and is {getattr(args, dest)}"
+            for dest in dests.split()
+            if (was := getattr(stored, dest, getattr(args, dest))) != getattr(args, dest)
+        )
+
+    if listed := changes("seed seq_length split data_path train_data_path dataloader_type"):
+        yield f"the data will not go on where it stopped: {listed}."
+    if listed := changes("global_batch_size"):
+        yield f"the steps change their size: {listed}."
+    layout = changes("world_size tensor_model_parallel_size pipeline_model_parallel_size")
+    if layout and (args.hidden_dropout or args.attention_dropout):
+        yield f"dropout's random state cannot be kept, and starts from the seed: {layout}."
 
 
 def _facts(args: Namespace) -> dict[str, Any]:
@@ -192,7 +216,8 @@ def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) ->
     if changes and not on_purpose:
         yield (
             f"{checkpoint.folder} holds another model: {listed(changes)}. "
-            "--use-checkpoint-args takes the flags that you leave out from the checkpoint."
+            "--use-checkpoint-args takes the flags that you leave out from the checkpoint, "
+            "and --dist-ckpt-strictness log_all loads what fits."
         )
     elif changes or meanings:
         command.notices.append(

@@ -48,6 +48,9 @@ def open_files(
     indexed = not (own_datasets or args.sft or args.use_varlen_dataset)
     corpora = _open_corpora(command, config) if indexed else None
     problems += check_outputs(command)
+    if config and indexed and args.train_epochs:
+        with collecting(problems):
+            blends.weigh_by_size(config.data.dataset)
     if corpora and args.retro_project_dir and not args.mock_data:
         with collecting(problems):
             neighbors = args.retro_num_neighbors if args.retro_add_retriever else None
@@ -122,8 +125,6 @@ def _check_corpora(
     problems += _unwritable_cache(dataset)
 
     final = command.final
-    if args.train_full_dataset:
-        final.train.train_iters = 0  # Upstream works the length out from the data later.
     samples = calculate_train_valid_test_num_samples(
         final.train, final.validation, phase_transition_iterations=None, iteration=0
     )

@@ -18,12 +18,14 @@ from megatron_ext.arguments.rules import missing_for_training
 from megatron_ext.arguments.validation import register, validate
 from megatron_ext.compat.patches import given_tokenizer, loading_through, patched
 from megatron_ext.compat.quiet import quiet_megatron
-from megatron_ext.errors import SharedUsageError, UsageError, print_notices
+from megatron_ext.errors import SharedUsageError, UsageError, collecting, print_notices
 from megatron_ext.training import process
 from megatron_ext.training.config import choose_compilation, with_our_model
+from megatron_ext.training.epochs import length_from_epochs
 from megatron_ext.training.files import Files, open_files
+from megatron_ext.training.loading import loader_for
+from megatron_ext.training.lock import only_writer
 from megatron_ext.training.rendezvous import Meeting, meet
-from megatron_ext.training.retro import load_gpt_into_retro
 from megatron_ext.training.sharing import shared_folders, unshared_checkpoint, unshared_folders
 
 
@@ -44,7 +46,11 @@ def prepare(
 ) -> PretrainConfigContainer | None:
     """The config to hand to `pretrain()`, unless the command's flags have `problems`."""
     config = validate(
-        command, machine, defaults, lambda c: missing_for_training(c, needs_data=not own_datasets)
+        command,
+        machine,
+        defaults,
+        lambda c: missing_for_training(c, needs_data=not own_datasets),
+        lambda c: length_from_epochs(c, own_datasets),
     )
     if not machine.assumed:
         choose_compilation(command)
@@ -74,6 +80,9 @@ def started(
         )
         # Megatron reads these until its process group exists.
         os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
+        if args.rank == 0 and args.save and "://" not in args.save and not command.problems:
+            with collecting(command.problems):
+                stack.enter_context(only_writer(args.save, command.notices))
         _stop_together(meeting, "files", command.problems)
         step = files.checkpoint.folder.name if files.checkpoint else None
         _stop_together(meeting, "loaded", unshared_checkpoint(meeting, step))
@@ -86,8 +95,8 @@ def started(
         ours = args.transformer_impl == "torch"
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
         stack.enter_context(given_tokenizer(files.tokenizer).applied())
-        if files.checkpoint and files.checkpoint.lacks_retrieval_of(args):
-            stack.enter_context(loading_through(load_gpt_into_retro).applied())
+        if files.checkpoint:
+            stack.enter_context(loading_through(loader_for(args, files.checkpoint)).applied())
         stack.enter_context(process.fresh_megatron())
         # Checkpoints store the arguments, and plain Megatron must be able to use them.
         args.normalization = config.model.transformer.normalization

@@ -11,6 +11,7 @@ from megatron.training.checkpointing import checkpoint_exists
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.resolved import HEADING, as_yaml
 from megatron_ext.data.atomic import write_atomically
+from megatron_ext.errors import UsageError
 
 _FOLDERS = ("save", "tensorboard_dir", "profile_dir")
 
@@ -33,11 +34,15 @@ def check_outputs(command: Command) -> Iterator[str]:
     for dest in _FOLDERS:
         if (folder := getattr(args, dest)) and (reason := unwritable(folder)):
             yield f"{command.spell(dest)}: {reason}."
+    if args.metrics_file and os.path.isdir(args.metrics_file):
+        yield f"{command.spell('metrics_file')} is a folder."
+    elif args.metrics_file and (reason := unwritable(os.path.dirname(args.metrics_file) or ".")):
+        yield f"{command.spell('metrics_file')}: {reason}."
     if args.save and not unwritable(args.save) and checkpoint_exists(args.save):
         same_folder = args.load and os.path.realpath(args.load) == os.path.realpath(args.save)
         if args.finetune or not same_folder:
             command.notices.append(
-                f"{command.spell('save')} already holds a run, which this one will overwrite. "
+                f"{command.spell('save')} already holds a run, whose place this one will take. "
                 f"To continue it, pass --load {args.save} and no --finetune."
             )
 
@@ -53,4 +58,8 @@ def save_resolved_config(command: Command) -> None:
     if path.exists() and path.read_bytes() != content:
         names = (path.with_suffix(f".{number}.yaml") for number in itertools.count(1))
         path.rename(next(name for name in names if not name.exists()))
-    write_atomically(path, content)
+    if not path.exists():
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}.") from error

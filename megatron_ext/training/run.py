@@ -19,6 +19,7 @@ from megatron_ext.training.job import started
 from megatron_ext.training.outputs import save_resolved_config
 from megatron_ext.training.profiling import take_over_profiling
 from megatron_ext.training.report import Pace, Summary
+from megatron_ext.training.safety import safeguarded
 from megatron_ext.training.validation_guard import ValidationGuard
 
 
@@ -43,7 +44,10 @@ def train(
         profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
         guard, pace = ValidationGuard(reader.device), Pace(config)
         callbacks = [Summary(command, config, **rows), guard, pace, *profilers, *callbacks]
-        with blaming_set_up(command, lambda: pace.has_started):
+        with (
+            safeguarded(job, args, callbacks) as callbacks,
+            blaming_set_up(command, lambda: pace.has_started),
+        ):
             pretrain(
                 config,
                 guard.watching(steps.for_any_stage(datasets)),

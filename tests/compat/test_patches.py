@@ -66,6 +66,8 @@ PROBES = {
     "no-logits-warm-up": lambda: mentions(kernel_warmup, "padded_vocab_size"),
     "our-tokenizer": lambda: "tokenizer" not in inspect.signature(training.pretrain).parameters,
     "partial-load": lambda: not mentions(training.setup_model_and_optimizer, "strict="),
+    "atomic-save": lambda: mentions(training.save_checkpoint, "shutil.copy("),
+    "skip-on-any-stage": lambda: mentions(training.dummy_train_step, "next(data_iterator)"),
     "assumed-te-version": lambda: not is_te_min_version("1.0"),
     "assumed-te-kernels": lambda: fails(TransformerConfig, **SMALL, apply_rope_fusion=True),
     "cpu-uneven-gather": lambda: mentions(mappings, "all_gather(output_tensor_list"),
@@ -87,6 +89,7 @@ ALL_PATCHES = [
     *patches.WHEN_ASSUMING_A_CLUSTER,
     *cpu.PATCHES,
     patches.given_tokenizer(None),
+    patches.saving_through(None),
     patches.loading_through(None),
 ]
 

@@ -11,8 +11,7 @@ MODELS = {
     "--rotary-scaling-factor 4 --qk-layernorm --add-qkv-bias --no-rope-freq 2",
     "unusual": "--position-embedding-type rope --rotary-interleaved --attention-output-gate "
     "--apply-layernorm-1p --no-bias-gelu-fusion",
-    "scaled": f"{LLAMA} --use-mup --mup-base-hidden-size 8 --mup-embedding-mult 10 "
-    "--activation-func-clamp-value 0.5",
+    "scaled": f"{LLAMA} --use-mup --mup-base-hidden-size 8 --mup-embedding-mult 10",
 }
 
 

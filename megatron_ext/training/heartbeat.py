@@ -1,0 +1,61 @@
+"""Ends a job that has stopped making steps, and shows where each rank stands."""
+
+import faulthandler
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from megatron.training.callbacks import Callback, CallbackContext
+
+from megatron_ext.errors import RunFailure
+
+_STANDARD_ERROR = 2
+FIRST_STEP_SECONDS = 600
+"""The least that the first step is given, since it compiles."""
+_SECONDS_FOR_OTHERS = 2.0
+_SECONDS_FOR_THE_LOCK = 10
+
+
+class Heartbeat(Callback):
+    def __init__(self, seconds: float, rank: int, way_on: Callable[[], str]) -> None:
+        self.seconds, self.rank, self.way_on = seconds, rank, way_on
+        self.deadline: float | None = None
+        self.step, self.is_over = 0, threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._watch, name="heartbeat", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.is_over.set()
+        faulthandler.cancel_dump_traceback_later()
+
+    def _beat(self, context: CallbackContext, at_least: float = 0) -> None:
+        seconds = max(self.seconds, at_least)
+        self.step, self.deadline = context.train_state.iteration, time.monotonic() + seconds
+        # This one also fires while a call that is stuck holds the interpreter's lock.
+        late = seconds + _SECONDS_FOR_THE_LOCK
+        faulthandler.dump_traceback_later(late, exit=True, file=_STANDARD_ERROR)
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self._beat(context, FIRST_STEP_SECONDS)
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        self._beat(context)
+
+    on_eval_end = on_checkpoint_saved = on_train_step_end
+
+    def _watch(self) -> None:
+        while not self.is_over.wait(min(1.0, self.seconds / 4)):
+            if self.deadline and time.monotonic() > self.deadline:
+                message = (
+                    f"rank {self.rank}: error: no step has completed for {self.seconds:g} s "
+                    f"(--heartbeat-timeout), near step {self.step + 1}. A rank that shows no stack "
+                    f"is stopped or gone. {self.way_on()}\n"
+                )
+                os.write(_STANDARD_ERROR, message.encode())
+                faulthandler.dump_traceback(_STANDARD_ERROR)
+                time.sleep(_SECONDS_FOR_OTHERS)  # The first exit makes the launcher end the rest.
+                os._exit(RunFailure.exit_code)
