@@ -84,4 +84,8 @@ def pretrain(
         from megatron_ext.training.run import train
 
         command = read_command(flags, extra_args_provider)
+        if getattr(command.args, "predict_with_generate", False):
+            from megatron_ext.finetuning.answers import AnswerScores
+
+            callbacks = [AnswerScores(command), *callbacks]
         train(command, args_defaults, forward_step, dataset_provider, list(callbacks))

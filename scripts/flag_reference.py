@@ -61,6 +61,7 @@ def page() -> str:
         retro_options,
     )
     from megatron_ext.arguments.run_options import PlotOptions
+    from megatron_ext.arguments.tuning_options import ClassifyOptions, PTuneOptions, TableOptions
     from megatron_ext.preflight.check import CheckOptions
 
     lines = [HEADING]
@@ -80,6 +81,9 @@ def page() -> str:
     lines += _table("evaluate", inference_options.EvaluateOptions)
     lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
     lines += _table("evaluate and generate", inference_options.NeighborOptions)
+    lines += _table("ptune", PTuneOptions)
+    lines += _table("classify", ClassifyOptions)
+    lines += _table("ptune and classify", TableOptions)
     lines += _table("plot", PlotOptions)
     lines += _table("retro build", retro_options.ProjectOptions, retro_options.IndexOptions)
     return "\n".join([*lines, *_older_flags()])

@@ -27,7 +27,8 @@ _ALSO_RESTORED = """
     share_mtp_embedding_and_output_weight bias_gelu_fusion yarn_correction_range_round_to_int
     extra_vocab_size hf_origin activation_func_clamp_value glu_linear_offset softmax_scale
     moe_apply_probs_on_input moe_router_dtype use_mup mup_base_hidden_size mup_base_head_dim
-    mup_embedding_mult mup_output_mult mup_attn_scale_power
+    mup_embedding_mult mup_output_mult mup_attn_scale_power lora_rank lora_alpha lora_dropout
+    lora_targets prompt_tuning
 """
 _TOKENIZER_FILES = """
     vocab_file merge_file vocab_size eod_token special_tokens tiktoken_num_special_tokens
@@ -76,7 +77,8 @@ def apply_checkpoint_args(command: Command) -> None:
         )
         return
 
-    moved = tokenizer_paths(stored, getattr(args, dest))
+    is_on_base = args.base_checkpoint and hasattr(stored, "frozen_base")
+    moved = tokenizer_paths(stored, args.base_checkpoint if is_on_base else getattr(args, dest))
     same_tokenizer = args.use_tokenizer_model_from_checkpoint_args and not (
         command.given("tokenizer_type") or command.given("tokenizer_model")
     )

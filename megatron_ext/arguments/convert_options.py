@@ -31,6 +31,15 @@ class ExportOptions(Options):
     tokenizer_model: str | None = None
     """Where the run's tokenizer is now, if it has moved."""
 
+    adapter: bool = False
+    """Write a LoRA checkpoint as a PEFT adapter, instead of merging it into its base."""
+
+    base_checkpoint: str | None = None
+    """Where a LoRA checkpoint's frozen model is now, if it has moved."""
+
+    use_ema: bool = False
+    """Write the average of the weights, from a run with --ema-decay."""
+
     max_shard_mb: float = 2000
     """The largest safetensors file, in millions of bytes. One is held in memory at a time."""
 

@@ -116,6 +116,14 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
         "retro_layers retro_encoder_ retro_num_ retro_attention_gate retro_freeze_base "
         "retro_final_norm retro_shuffle_neighbors retro_verify_neighbor_count",
     ),
+    ("--sft", lambda args: args.sft, "chat_template truncation_strategy sft_packing"),
+    (
+        "--predict-with-generate",
+        lambda args: args.predict_with_generate,
+        "predict_samples predict_max_new_tokens",
+    ),
+    ("--lora-rank", lambda args: args.lora_rank, "lora_alpha lora_dropout lora_targets"),
+    ("--ema-decay", lambda args: args.ema_decay, "ema_"),
     ("--fim-data", lambda args: args.fim_data, "fim_"),
     (
         "--transformer-impl local or transformer_engine, since torch has its own fused loss",

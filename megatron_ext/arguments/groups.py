@@ -1,6 +1,6 @@
 """All that we add to a training run's parser."""
 
-from megatron_ext.arguments import options, run_options
+from megatron_ext.arguments import options, run_options, tuning_options
 
 OPTION_GROUPS: dict[str, type[options.Options]] = {
     "launch": options.LaunchOptions,
@@ -13,6 +13,9 @@ OPTION_GROUPS: dict[str, type[options.Options]] = {
     "kernels": options.KernelOptions,
     "multi-token prediction": options.MTPOptions,
     "profilers": options.ProfilerOptions,
+    "SFT": tuning_options.SFTOptions,
+    "LoRA": tuning_options.LoRAOptions,
+    "EMA": tuning_options.EMAOptions,
     "Retro": options.RetroOptions,
 }
 

@@ -21,7 +21,7 @@ def resume_if_saved(command: Command) -> None:
         command.problems.append(
             "--auto-resume cannot tell a step back from a restart. Give --ckpt-step a new --save."
         )
-    elif checkpoint_exists(args.save):
+    elif checkpoint_exists(args.save) and not args.freeze_all_layers:  # That resumes by itself.
         command.notices.append(f"--auto-resume continues the run in {args.save}.")
         args.load, args.finetune, args.ckpt_step = args.save, False, None
         args.no_load_optim, args.no_load_rng = args.no_save_optim, args.no_save_rng

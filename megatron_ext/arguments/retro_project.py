@@ -12,6 +12,7 @@ from megatron.core.datasets.blended_megatron_dataset_config import parse_and_nor
 from megatron.core.datasets.utils import get_blend_from_list
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.lengths import global_batch, set_length
 from megatron_ext.arguments.settings import PROJECT
 from megatron_ext.errors import UsageError, collecting
 
@@ -246,9 +247,9 @@ def _take(command: Command, project: Project) -> None:
         command.adapt(eod_token=str(project.retrieval.eod))
     _set_cyclic_length(command)
     if not (args.train_iters or args.train_samples):
-        _set_length(command, project.train_samples)
-    length = args.train_samples or args.train_iters * _batch(command)
-    if length >= project.train_samples + _batch(command) and not args.skip_train:
+        set_length(command, project.train_samples)
+    length = args.train_samples or args.train_iters * global_batch(command)
+    if length >= project.train_samples + global_batch(command) and not args.skip_train:
         command.notices.append(
             f"{project.folder} has {project.train_samples:,} training samples, so this run of "
             f"{length:,} repeats them. retro build --train-samples makes more."
@@ -263,7 +264,7 @@ def _stand_in(command: Command) -> None:
     if not command.given("tokenizer_type"):
         command.adapt(tokenizer_type="NullTokenizer", vocab_size=50257)
     if not (args.train_iters or args.train_samples or args.retro_cyclic_train_iters):
-        _set_length(command, 10**9)
+        set_length(command, 10**9)
 
 
 def _set_cyclic_length(command: Command) -> None:
@@ -275,18 +276,4 @@ def _set_cyclic_length(command: Command) -> None:
         for dest in filter(command.given, ("train_iters", "train_samples")):
             command.notices.append(f"--retro-cyclic-train-iters replaces {command.spell(dest)}.")
             command.drop(dest)
-        _set_length(command, steps * _batch(command))
-
-
-def _batch(command: Command) -> int:
-    args = command.args
-    return max(1, args.global_batch_size or (args.micro_batch_size or 1) * args.world_size)
-
-
-def _set_length(command: Command, samples: int) -> None:
-    """Megatron wants the length in the unit that the schedule is in."""
-    args = command.args
-    if args.lr_decay_samples or args.lr_warmup_samples:
-        args.train_samples = samples
-    else:
-        args.train_iters = max(1, samples // _batch(command))
+        set_length(command, steps * global_batch(command))

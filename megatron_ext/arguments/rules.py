@@ -31,7 +31,8 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         num_distributed_optimizer_instances moe_router_num_groups moe_router_group_topk
         rotary_seq_len_interpolation_factor retro_cyclic_train_iters retro_encoder_layers
         retro_num_neighbors retro_num_retrieved_chunks retro_layers retro_chunk_length
-        keep_last_checkpoints keep_best_checkpoints patience
+        keep_last_checkpoints keep_best_checkpoints patience lora_rank ema_update_interval
+        predict_samples predict_max_new_tokens
         """,
     ),
     (
@@ -42,7 +43,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lr_warmup_iters lr_warmup_samples lr_warmup_init num_workers num_experts mtp_num_layers
         num_nextn_predict_layers mtp_loss_scale extra_vocab_size moe_aux_loss_coeff moe_z_loss_coeff
         mtp_loss_scaling_factor adam_eps exit_interval exit_duration_in_mins profile_step_start
-        retro_attention_gate
+        retro_attention_gate ema_start_step
         """,
     ),
     (
@@ -50,7 +51,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lambda value: value > 0,
         """
         layernorm_epsilon init_method_std loss_scale rope_scaling_factor rotary_scaling_factor
-        train_epochs heartbeat_timeout peak_tflops
+        train_epochs heartbeat_timeout peak_tflops lora_alpha
         """,
     ),
     ("at most 4,000,000,000", lambda value: value <= 4e9, "seed heartbeat_timeout train_epochs"),
@@ -59,9 +60,10 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         lambda value: 0 <= value < 1,
         """
         hidden_dropout attention_dropout adam_beta1 adam_beta2 lr_warmup_fraction
-        retro_encoder_hidden_dropout retro_encoder_attention_dropout
+        retro_encoder_hidden_dropout retro_encoder_attention_dropout lora_dropout
         """,
     ),
+    ("above 0 and below 1", lambda value: 0 < value < 1, "ema_decay"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "rotary_percent"),
 ]
 

@@ -26,6 +26,7 @@ from megatron_ext.arguments.run_rules import run_problems
 from megatron_ext.arguments.settings import CALLER
 from megatron_ext.arguments.support import unsupported
 from megatron_ext.arguments.translation import translate
+from megatron_ext.arguments.tuning_rules import adapt_to_tuning, tuning_problems
 from megatron_ext.arguments.upstream import finalized, upstream_config
 from megatron_ext.compat.patches import patched
 from megatron_ext.errors import UsageError
@@ -49,11 +50,19 @@ def validate(
     command.problems += rules.out_of_range(command)
     command.problems += rules.misplaced_rank(command)
     apply_project(command)
+    adapt_to_tuning(command)
     fit_to_machine(command, machine)
     follow_nvte_variables(command)
     translate(command, machine)
     command.problems += run_problems(command, machine)
-    own_rules = (rules.conflicts, rules.indivisible, misfits, unsupported, retro_problems)
+    own_rules = (
+        rules.conflicts,
+        rules.indivisible,
+        misfits,
+        unsupported,
+        retro_problems,
+        tuning_problems,
+    )
     for rule in (rules.missing_sizes, *more_rules, *own_rules):
         command.problems += rule(command)
 

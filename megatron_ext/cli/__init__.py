@@ -22,6 +22,8 @@ COMMANDS = {
     "export-hf": "turn a Megatron checkpoint into a Hugging Face model",
     "evaluate": "measure a checkpoint's loss and perplexity",
     "generate": "continue prompts with a checkpoint",
+    "ptune": "make a GPT a text classifier, by training virtual prompt tokens",
+    "classify": "label texts with such a classifier",
     "retro": "build the database, index and neighbours that Retro trains with",
 }
 

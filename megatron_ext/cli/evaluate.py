@@ -20,7 +20,7 @@ from megatron_ext.cli.progress import progress_bar
 from megatron_ext.data import blends, checks
 from megatron_ext.data.corpus import Corpus, without_suffix
 from megatron_ext.data.text_files import read_text
-from megatron_ext.errors import UsageError, collecting
+from megatron_ext.errors import UsageError, collecting, print_notices
 from megatron_ext.inference.evaluation import Score, Windows, score
 from megatron_ext.inference.model import LanguageModel
 
@@ -41,6 +41,8 @@ def main(argv: list[str]) -> None:
         streams = {c.prefix: _tokens_of(c, model, options) for c in corpora}
         if options.text:
             streams[options.text] = np.array(model.encode(text, options.text))
+        if model.retriever and not options.split and dist.get_rank() == 0:
+            print_notices(["a text that is in the Retro project retrieves its own continuation."])
         scores = {}
         for name, tokens in streams.items():
             tokens = tokens[: options.max_tokens and options.max_tokens + 1]

@@ -23,7 +23,8 @@ _BORROWED = """
     load ckpt_step device bf16 fp16 tensor_model_parallel_size expert_model_parallel_size
     max_position_embeddings tokenizer_type tokenizer_model vocab_file merge_file vocab_size
     eod_token rank world_size local_rank dist_url verbose transformer_impl
-    trust_remote_code retro_project_dir retro_num_neighbors retro_attention_gate
+    trust_remote_code retro_project_dir retro_num_neighbors retro_attention_gate use_ema
+    base_checkpoint
 """
 
 

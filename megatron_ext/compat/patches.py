@@ -58,7 +58,24 @@ def _pass_over_batch(iterators: Any) -> None:
             iterator.advance()
 
 
+def _without_a_background_writer(validate: Callable[[Any], None]) -> Callable[[Any], None]:
+    def check(config: Any) -> None:
+        assumed = {} if config.checkpoint.async_save else dict.fromkeys(_ASYNC, True)
+        with mock.patch.dict(vars(config.checkpoint), assumed):
+            validate(config)
+
+    return check
+
+
+_ASYNC = ("async_save", "use_persistent_ckpt_worker")
+
 ALWAYS = [
+    Patch(
+        "synchronous-teacher",
+        "A teacher must save in the background, which needs a GPU and another library.",
+        "megatron.training.config.container:PretrainConfigContainer._validate_offline_distillation",
+        _without_a_background_writer,
+    ),
     Patch(
         "skip-on-any-stage",
         "A skipped step takes every pipeline stage to have exactly one data iterator.",

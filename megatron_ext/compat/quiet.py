@@ -18,7 +18,7 @@ _ROUTINE_FUNCTIONS = re.compile(
     r"|_?resolve_\w+|calculate_padded_vocab_size|setup_multi_storage_client|_set_one_logger"
     r"|validate_args|_print_args|save_checkpoint\w*|update_train_iters|build_tokenizer_and_\w+"
 )
-_ROUTINE_LINES = re.compile(r"Overwriting rerun_state_machine")
+_ROUTINE_LINES = re.compile(r"Overwriting rerun_state_machine|.*/\.saving ")
 _IMPORTANT = re.compile(
     r"WARNING(?!: (one_logger|Setting args.overlap_p2p))|ERROR|Unable to|[Ee]xiting"
     r"|successfully(?!.*/\.saving )|will not load|RNG state will be ignored"

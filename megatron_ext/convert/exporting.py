@@ -17,6 +17,7 @@ from torch.distributed.checkpoint import CheckpointException
 from megatron_ext.arguments.checkpoint_args import tokenizer_paths
 from megatron_ext.arguments.checkpoint_folders import step_to_load
 from megatron_ext.arguments.convert_options import ExportOptions
+from megatron_ext.convert.adapters import Merged, Overlaid, write_peft_adapter
 from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized
 from megatron_ext.convert.configs import family_of, write_config
 from megatron_ext.convert.folders import building, require_unused
@@ -25,9 +26,12 @@ from megatron_ext.convert.links import EMBEDDING, HEAD, Link, depth_tables, disa
 from megatron_ext.convert.origin import BUFFERS, Origin
 from megatron_ext.convert.tokenizer_files import export_tokenizer
 from megatron_ext.convert.torch_dist import CheckpointReader, Weights
+from megatron_ext.data.text_files import read_text
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
+from megatron_ext.training.add_ons import find_base
+from megatron_ext.training.ema import average_in
 
 
 def export_model(root: Path, target: Path, options: ExportOptions) -> str:
@@ -35,15 +39,32 @@ def export_model(root: Path, target: Path, options: ExportOptions) -> str:
     require_unused(target)
     step, args, weights = open_step(root, options.ckpt_step)
     model, origin = normalized(args), Origin.of(args)
+    if getattr(args, "prompt_tuning", None):
+        raise UsageError(f"{step} is a classifier, whose prompt encoder transformers lacks.")
+    if options.use_ema:
+        weights = Overlaid(weights, CheckpointReader(average_in(step)))
+    if frozen := find_base(args, options.base_checkpoint):
+        weights, step, root = (
+            Merged(CheckpointReader(frozen), weights, model),
+            frozen,
+            frozen.parent,
+        )
     tokenizer = _tokenizer(model, root, options.tokenizer_model)
     rows = weights.shapes.get(EMBEDDING, (0,))[0]
     vocabulary = max(tokenizer.vocab_size, min(tokenizer.vocab_size + model.extra_vocab_size, rows))
     config = write_config(model, vocabulary, origin.config)
     family = family_of(config)
     is_same_family = family.model_type == origin.config.get("model_type")
-    base = "" if origin.bare_names and is_same_family else family.base
+    base = "" if origin.bare_names and is_same_family and not options.adapter else family.base
     plan = list(links(family, model, vocabulary, base))
     _require_exactly(plan, weights, step)
+
+    if options.adapter:
+        if not isinstance(weights, Merged):
+            raise UsageError(f"--adapter: {step} was not trained with --lora-rank.")
+        with building(target) as draft:
+            write_peft_adapter(draft, weights, plan, model)
+        return f"PEFT adapter for a {family.architecture}"
 
     copies = depth_tables(family, model, base)
     if origin.stores_tied_head and not model.untie_embeddings_and_output_weights:
@@ -62,6 +83,8 @@ def export_model(root: Path, target: Path, options: ExportOptions) -> str:
             write_json(draft / "generation_config.json", origin.generation_config)
         if reason := export_tokenizer(tokenizer, model, draft):
             notices.append(f"{target} gets no tokenizer: {reason}.")
+        elif (template := getattr(model, "chat_template", None)) and Path(template).is_file():
+            (draft / "chat_template.jinja").write_text(read_text(template), "utf-8")
         write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
     print_notices(notices)
     return family.architecture

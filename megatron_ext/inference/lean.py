@@ -44,7 +44,8 @@ def _with_bias(module: Any) -> Callable[..., Tensor]:
 
 
 def _linear(module: Any) -> Step:
-    if type(module) in (ColumnParallelLinear, RowParallelLinear) and module.tp_group.size() == 1:
+    is_plain = type(module) in (ColumnParallelLinear, RowParallelLinear)
+    if is_plain and module.tp_group.size() == 1 and not module._forward_hooks:  # Such as LoRA's.
         return functools.partial(linear, weight=module.weight, bias=module.bias)
     return _with_bias(module)
 

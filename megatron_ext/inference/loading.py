@@ -21,6 +21,7 @@ from megatron_ext.arguments.retro_project import read_project
 from megatron_ext.arguments.upstream import blaming_set_up
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.model import LanguageModel
+from megatron_ext.models.lora import merge_adapters
 from megatron_ext.training.config import embedding_ranks
 from megatron_ext.training.job import started
 
@@ -54,6 +55,7 @@ def open_checkpoint(folder: str | os.PathLike[str], *flags: str) -> Iterator[Lan
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             )
         gpt = unwrap_model(chunks[0]).eval().requires_grad_(False)
+        merge_adapters(gpt)
         vocabulary = min(tokenizer.vocab_size + args.extra_vocab_size, config.model.vocab_size)
         lengths = args.max_position_embeddings, args.seq_length
         model = LanguageModel(gpt, tokenizer, vocabulary, *lengths)

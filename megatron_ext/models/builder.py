@@ -1,6 +1,7 @@
 """The model config and builder that Megatron's `pretrain()` is given in place of its own."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -21,10 +22,12 @@ from megatron.training.models.gpt import (
 from megatron.training.vocab_utils import model_vocab_size
 
 from megatron_ext.kernels.backend import Kernels, TorchBackend
-from megatron_ext.models.freezing import freeze_all_but
+from megatron_ext.models.freezing import freeze_all_but, is_add_on
 from megatron_ext.models.gpt import GPT
 from megatron_ext.models.layers import decoder_spec, layer_spec
+from megatron_ext.models.lora import LoRASettings, attach_adapters
 from megatron_ext.models.mtp import MTPSettings, mtp_spec
+from megatron_ext.models.prompted import PromptedGPT, PromptSettings
 from megatron_ext.models.retro.config import RetroConfig
 from megatron_ext.models.retro.layers import with_retrieval
 from megatron_ext.models.retro.model import Retro, is_retro_weight
@@ -52,7 +55,9 @@ class GPTConfig(GPTModelConfig):
     kernels: Kernels = field(default_factory=Kernels)
     mtp: MTPSettings = field(default_factory=MTPSettings)
     frozen_base: bool = False
-    """Whether only Retro's weights are trained."""
+    """Whether only Retro's weights, the adapters or the prompt encoder are trained."""
+    lora: LoRASettings | None = None
+    prompt: PromptSettings | None = None
 
     def __setattr__(self, name: str, value: Any, /) -> None:
         # Latent attention's config has these too. Upstream writes them there but reads its own
@@ -95,7 +100,10 @@ class GPTBuilder(GPTModelBuilder):
         elif config.mtp_num_layers and get_mtp_num_layers_to_build(config, vp_stage, stages.rank()):
             depths = mtp_spec(config, self._last_layer(backend), backend, model.mtp, vocab_size)
         is_retro = isinstance(config, RetroConfig)
-        gpt = (Retro if is_retro else GPT)(
+        kind: Callable[..., GPT] = Retro if is_retro else GPT
+        if model.prompt:
+            kind = functools.partial(PromptedGPT, prompt=model.prompt)
+        gpt = kind(
             fused_loss=model.kernels.fused_loss,
             mtp=model.mtp,
             config=config,
@@ -109,8 +117,10 @@ class GPTBuilder(GPTModelBuilder):
             vp_stage=vp_stage,
             **{name: getattr(model, name) for name in _PASSED_ON},
         )
+        if model.lora:
+            attach_adapters(gpt, model.lora)
         if model.frozen_base:
-            freeze_all_but(gpt, is_retro_weight)
+            freeze_all_but(gpt, is_retro_weight if is_retro else is_add_on)
         return gpt
 
     def _with_retrieval(self, decoder: Any) -> TransformerBlockSubmodules:

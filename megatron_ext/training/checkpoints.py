@@ -18,6 +18,7 @@ from megatron_ext.arguments.options import mtp_has_own_tables
 from megatron_ext.arguments.retro_project import default_retro_layers
 from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.errors import UsageError
+from megatron_ext.training.add_ons import find_base, has_add_ons
 
 # What decides which weights a model has.
 _SHAPE = """
@@ -63,6 +64,12 @@ class Checkpoint:
     run_config: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
     """Of each stored tensor. Known for the `torch_dist` format only."""
+    base: Path | None = None
+    """The frozen model's folder, if this one holds only what was trained on top of it."""
+
+    @property
+    def is_resumed(self) -> bool:
+        return not self.weights_only
 
     @property
     def vocabulary_rows(self) -> int | None:
@@ -86,11 +93,13 @@ def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkp
             present = ", ".join(sorted(path.name for path in Path(root).glob("iter_*"))[-5:])
             raise UsageError(f"{folder} does not exist. {root} has: {present or 'no checkpoint'}.")
         run_config, has_index = folder / "run_config.yaml", (folder / "metadata.json").exists()
-        tensors = load_tensors_metadata(str(folder)) if has_index else {}
+        base = find_base(stored := read_stored_args(args, dest)[1], args.base_checkpoint)
+        tensors = load_tensors_metadata(str(base or folder)) if has_index else {}
         return Checkpoint(
             folder,
             weights_only=args.finetune or dest != "load" or folder.name == "release",
-            args=read_stored_args(args, dest)[1],
+            args=stored,
+            base=base,
             run_config=yaml.safe_load(run_config.read_text()) if run_config.exists() else {},
             shapes={key: tuple(tensor.global_shape) for key, tensor in tensors.items()},
         )
@@ -200,6 +209,8 @@ def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) ->
         changes["position_embedding_type"] = meanings.pop("position_embedding_type")
     for name, values in _other_retro(stored, args).items():
         (changes if name in _SHAPE_OF_RETRO.split() else meanings)[name] = values
+    for name, values in _other_add_ons(stored, args).items():
+        (meanings if name == "lora_alpha" else changes)[name] = values
     depths = getattr(stored, "mtp_num_layers", None) or 0, args.mtp_num_layers or 0
     if depths[0] != depths[1]:  # Depths can be dropped, but not made up.
         (changes if depths[0] < depths[1] else meanings)["mtp_num_layers"] = depths
@@ -239,6 +250,17 @@ def _other_retro(stored: Namespace, args: Namespace) -> dict[str, tuple[Any, Any
         layers = values["retro_layers"] or default_retro_layers(model.num_layers)
         values.update(retro_layers=sorted(set(layers)), retro_project_dir=None)
     return {name: (theirs[name], ours[name]) for name in ours if theirs[name] != ours[name]}
+
+
+def _other_add_ons(stored: Namespace, args: Namespace) -> dict[str, tuple[Any, Any]]:
+    def facts(model: Namespace) -> dict[str, Any]:
+        lora = model.lora_rank, model.lora_alpha, sorted(set(model.lora_targets))
+        names = ("lora_rank", "lora_alpha", "lora_targets")
+        found = dict(zip(names, lora, strict=True)) if model.lora_rank else {}
+        return found | (getattr(model, "prompt_tuning", None) or {})
+
+    theirs, ours = facts(stored) if has_add_ons(stored) else {}, facts(args)
+    return {name: (was, ours.get(name)) for name, was in theirs.items() if was != ours.get(name)}
 
 
 def _own_tables(args: Namespace) -> bool:

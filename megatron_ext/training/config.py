@@ -2,6 +2,7 @@
 
 import dataclasses
 from argparse import Namespace
+from typing import Any
 
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training.config import PretrainConfigContainer
@@ -14,7 +15,10 @@ from megatron_ext.kernels.backend import Kernels
 from megatron_ext.kernels.host import missing_compiler
 from megatron_ext.kernels.tiled import beats_torch_kernel
 from megatron_ext.models.builder import GPTConfig
+from megatron_ext.models.lora import LoRASettings
 from megatron_ext.models.mtp import MTPSettings
+from megatron_ext.models.prompted import PromptSettings
+from megatron_ext.training.add_ons import has_add_ons, has_frozen_base
 from megatron_ext.training.retro import retro_config
 
 
@@ -53,13 +57,26 @@ def with_our_model(
     is_tied = not args.untie_embeddings_and_output_weights
     tied_across_stages = is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1
     is_extended = args.retro_add_retriever or (kernels, mtp) != (Kernels(), MTPSettings())
-    if tied_across_stages or is_extended:
+    if tied_across_stages or is_extended or has_add_ons(args):
         settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
         if args.retro_add_retriever:
             settings["transformer"] = retro_config(config.model.transformer, args)
             settings["frozen_base"] = args.retro_freeze_base
+        if has_add_ons(args):
+            settings |= _add_on_settings(args)
         config.model = GPTConfig(**settings, kernels=kernels, mtp=mtp)
     return config
+
+
+def _add_on_settings(args: Namespace) -> dict[str, Any]:
+    settings: dict[str, Any] = {"frozen_base": has_frozen_base(args)}
+    if args.lora_rank:
+        sizes = args.lora_rank, args.lora_alpha, args.lora_dropout
+        settings["lora"] = LoRASettings(*sizes, args.lora_targets, args.seed)
+    if prompt := getattr(args, "prompt_tuning", None):
+        tokens = prompt["template"].count(prompt["pseudo_token"])
+        settings["prompt"] = PromptSettings(tokens, prompt["layers"], prompt["dropout"])
+    return settings
 
 
 def embedding_ranks(config: PretrainConfigContainer, stages: list[int]) -> list[int]:

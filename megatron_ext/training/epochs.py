@@ -14,6 +14,7 @@ from megatron_ext.arguments.upstream import blaming_the_flags
 from megatron_ext.data import blends
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.errors import UsageError
+from megatron_ext.training.sft import sft_samples
 
 _UNKNOWN_LENGTH = 10**9
 
@@ -40,6 +41,8 @@ def length_from_epochs(command: Command, own_datasets: bool) -> Iterator[str]:
 
 def _samples_in_one_pass(command: Command) -> float:
     args = command.args
+    if args.sft:
+        return len(sft_samples(command)[0])
     with blaming_the_flags(command):
         whole, per_split = get_blend_and_blend_per_split(args)
     if not (blend := whole or (per_split and per_split[0])):

@@ -22,6 +22,7 @@ from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import collecting
 from megatron_ext.training.checkpoints import Checkpoint, find_checkpoint, mismatches
 from megatron_ext.training.outputs import check_outputs, unwritable
+from megatron_ext.training.tuning import open_tuning_files
 from megatron_ext.training.vocabulary import settle_vocabulary
 
 
@@ -66,6 +67,7 @@ def open_files(
             problems += mismatches(command, config, checkpoint)
     if files.tokenizer is None:
         return files
+    open_tuning_files(command, config, checkpoint)
     stored_rows = checkpoint.vocabulary_rows if checkpoint else None
     with collecting(problems):
         vocabulary = settle_vocabulary(command, config, files.tokenizer.vocab_size, stored_rows)

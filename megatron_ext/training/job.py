@@ -1,5 +1,6 @@
 """How any job starts: check the command, meet the other ranks, and make Megatron ready."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -23,7 +24,7 @@ from megatron_ext.training import process
 from megatron_ext.training.config import choose_compilation, with_our_model
 from megatron_ext.training.epochs import length_from_epochs
 from megatron_ext.training.files import Files, open_files
-from megatron_ext.training.loading import loader_for
+from megatron_ext.training.loading import load_into
 from megatron_ext.training.lock import only_writer
 from megatron_ext.training.rendezvous import Meeting, meet
 from megatron_ext.training.sharing import shared_folders, unshared_checkpoint, unshared_folders
@@ -96,7 +97,8 @@ def started(
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
         stack.enter_context(given_tokenizer(files.tokenizer).applied())
         if files.checkpoint:
-            stack.enter_context(loading_through(loader_for(args, files.checkpoint)).applied())
+            load = functools.partial(load_into, args, files.checkpoint)
+            stack.enter_context(loading_through(load).applied())
         stack.enter_context(process.fresh_megatron())
         # Checkpoints store the arguments, and plain Megatron must be able to use them.
         args.normalization = config.model.transformer.normalization

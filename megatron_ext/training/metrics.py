@@ -12,6 +12,7 @@ from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.errors import print_notices
 from megatron_ext.training import metrics_file
+from megatron_ext.training.report import MEAN_LENGTH
 
 # NVIDIA's figures for dense bf16 and fp16. The first name that fits counts.
 _PEAK_TFLOPS = {
@@ -64,14 +65,16 @@ class Metrics(Callback):
         if not self.steps:
             return
         state = context.train_state
+        length = context.user_state.get(MEAN_LENGTH, self.length)
         flops = state.num_floating_point_operations_so_far - self.flops_before
+        flops *= length / self.length
         tflops = flops / self.seconds / dist.get_world_size() / 1e12
-        tokens = (_trained_samples(context) - self.samples_before) * self.length
+        tokens = (_trained_samples(context) - self.samples_before) * length
         values = _named({name: float(total) / self.steps for name, total in self.sums.items()})
         values |= {
             "learning_rate": _number(get_canonical_lr_for_logging(context.optimizer.param_groups)),
             "grad_norm": _number(context.grad_norm),
-            "tokens": state.consumed_train_samples * self.length,
+            "tokens": round(state.consumed_train_samples * length),
             "tokens_per_second": tokens / self.seconds,
             "tflops_per_device": tflops,
         }

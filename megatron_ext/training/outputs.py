@@ -38,7 +38,8 @@ def check_outputs(command: Command) -> Iterator[str]:
         yield f"{command.spell('metrics_file')} is a folder."
     elif args.metrics_file and (reason := unwritable(os.path.dirname(args.metrics_file) or ".")):
         yield f"{command.spell('metrics_file')}: {reason}."
-    if args.save and not unwritable(args.save) and checkpoint_exists(args.save):
+    has_weights = args.save and not args.freeze_all_layers
+    if has_weights and not unwritable(args.save) and checkpoint_exists(args.save):
         same_folder = args.load and os.path.realpath(args.load) == os.path.realpath(args.save)
         if args.finetune or not same_folder:
             command.notices.append(

@@ -15,6 +15,9 @@ import megatron_ext
 from megatron_ext.arguments.command import Command
 from megatron_ext.data.blends import prefixes_of
 
+MEAN_LENGTH = "mean_sample_length"
+"""Its key in `user_state`, for a run whose samples are shorter than --seq-length."""
+
 _WIDTH = 110
 _LABEL_WIDTH = 12
 _MOST_LINES = {"data": 3, "flags": 18}
@@ -75,7 +78,8 @@ class Pace(Callback):
 
     def on_log(self, context: CallbackContext) -> None:
         seconds = context.elapsed_time_per_iteration
-        tokens = context.batch_size * self.config.model.transformer.max_seq_length_per_sample
+        longest = self.config.model.transformer.max_seq_length_per_sample
+        tokens = context.batch_size * context.user_state.get(MEAN_LENGTH, longest)
         step, now, pace = context.train_state.iteration, time.monotonic(), seconds
         if self.last_line:  # By the clock: without the first step's compilation, with validation.
             pace = (now - self.last_line[1]) / (step - self.last_line[0])

@@ -10,7 +10,7 @@ from megatron_ext.arguments.run_options import RetentionOptions
 
 def own_checkpoints(root: Path, run: str, newest: int) -> dict[int, Manifest]:
     """The whole ones of this run. A link is someone's choice, and is left alone."""
-    own = {}
+    own: dict[int, Manifest] = {}
     for step, folder in steps_in(root).items():
         with suppress(ValueError):
             manifest = read_manifest(folder)

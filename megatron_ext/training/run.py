@@ -20,6 +20,7 @@ from megatron_ext.training.outputs import save_resolved_config
 from megatron_ext.training.profiling import take_over_profiling
 from megatron_ext.training.report import Pace, Summary
 from megatron_ext.training.safety import safeguarded
+from megatron_ext.training.tuning import tuning
 from megatron_ext.training.validation_guard import ValidationGuard
 
 
@@ -40,12 +41,13 @@ def train(
 
         ours = args.transformer_impl == "torch"
         reader = BatchReader(config, torch.device(args.device), takes_document_ids=ours)
-        datasets = dataset_provider or steps.datasets_for(args, reader)
+        datasets = dataset_provider or steps.datasets_for(command, reader)
         profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
         guard, pace = ValidationGuard(reader.device), Pace(config)
         callbacks = [Summary(command, config, **rows), guard, pace, *profilers, *callbacks]
         with (
-            safeguarded(job, args, callbacks) as callbacks,
+            tuning(command, job.files.checkpoint) as tuners,
+            safeguarded(job, args, [*callbacks, *tuners]) as callbacks,
             blaming_set_up(command, lambda: pace.has_started),
         ):
             pretrain(

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,10 +10,12 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.training import get_timers
 from megatron.training.losses import build_loss_func
 
+from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import RetroOptions
 from megatron_ext.data.datasets import guarded
 from megatron_ext.training import retro
 from megatron_ext.training.batches import Batch, BatchReader
+from megatron_ext.training.sft import sft_datasets
 
 
 def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
@@ -33,7 +34,10 @@ def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
     return forward_step
 
 
-def datasets_for(args: Namespace, reader: BatchReader) -> Callable[..., Any]:
+def datasets_for(command: Command, reader: BatchReader) -> Callable[..., Any]:
+    args = command.args
+    if args.sft and not args.mock_data:
+        return sft_datasets(command)
     if args.retro_project_dir and not args.mock_data:
         return retro.project_datasets(reader.config, RetroOptions.from_args(args))
     if args.retro_add_retriever:

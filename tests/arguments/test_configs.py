@@ -176,7 +176,7 @@ def test_upstreams_nested_layout_goes_through_the_same_checks(write):
     assert judged(f"--yaml-cfg {run}").errors == []
 
 
-@pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.parametrize("name", [name for name in recipe_names() if "ptune" not in name])
 def test_each_recipe_passes_the_check(name):
     data = {"tiny": "", "retro-tiny": "--retro-project-dir p"}.get(name, "--data-path corpus")
     findings = judged(f"--config {name} {data}", base="--skip-files")

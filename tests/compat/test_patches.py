@@ -68,6 +68,7 @@ PROBES = {
     "partial-load": lambda: not mentions(training.setup_model_and_optimizer, "strict="),
     "atomic-save": lambda: mentions(training.save_checkpoint, "shutil.copy("),
     "skip-on-any-stage": lambda: mentions(training.dummy_train_step, "next(data_iterator)"),
+    "synchronous-teacher": lambda: mentions(container, "teacher_save requires checkpoint.async_"),
     "assumed-te-version": lambda: not is_te_min_version("1.0"),
     "assumed-te-kernels": lambda: fails(TransformerConfig, **SMALL, apply_rope_fusion=True),
     "cpu-uneven-gather": lambda: mentions(mappings, "all_gather(output_tensor_list"),

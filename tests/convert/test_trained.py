@@ -107,7 +107,9 @@ def test_what_no_family_can_express_is_named(tmp_path, refusal):
     message = refusal(f"export-hf {tmp_path}/run {tmp_path}/out")
     assert "rotary_percent is 0.5" in message
     assert "qk_l2_norm is True" in message
-    assert "iter_0000007 does not exist" in refusal(f"export-hf {tmp_path}/run {tmp_path}/out --ckpt-step 7")
+    assert "iter_0000007 does not exist" in refusal(
+        f"export-hf {tmp_path}/run {tmp_path}/out --ckpt-step 7"
+    )
     assert not (tmp_path / "out").exists()
 
 

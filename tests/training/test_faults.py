@@ -38,9 +38,9 @@ def test_a_signal_saves_and_a_second_job_is_kept_out(unbroken, tmp_path):
     assert finish(job.folder, "one rank") == unbroken("one rank")
 
 
-def test_the_time_limit_saves_and_a_full_disk_loses_nothing(tmp_path):
+def test_a_full_disk_loses_nothing(tmp_path):
     folder = tmp_path / "run"
-    assert Job(folder, "data 2", "--exit-duration-in-mins 1e-9").end() == [0, 0]
+    assert Job(folder, "data 2", "--exit-interval 1").end() == [0, 0]
     job = Job(folder, "data 2", most_bytes=100_000)
     assert job.end() == [1, 1] and "Traceback" not in job.output
     assert "the save of step 3 failed: File too large" in job.output

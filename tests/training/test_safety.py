@@ -136,6 +136,13 @@ def test_patience_lasts_through_a_restart(flags, tmp_path):
     assert train(patient, callbacks=scores).losses == []
 
 
+def test_the_time_limit_saves(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron.training.training._TRAIN_START_TIME", 0)
+    with pytest.raises(SystemExit) as stop:
+        train(flags, f"--save {tmp_path} --exit-duration-in-mins 5")
+    assert not stop.value.code and list(steps_in(tmp_path)) == [1]
+
+
 def updates(flags):
     """For each step, whether this rank's weights moved."""
 

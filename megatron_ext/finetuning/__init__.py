@@ -1,0 +1,1 @@
+"""Fine-tuning that needs a whole model at hand: scoring generated answers, and classifiers."""

@@ -1,0 +1,137 @@
+import csv
+import io
+import json
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_ext.arguments.tuning_options import TableOptions
+from megatron_ext.cli import main
+from megatron_ext.convert.torch_dist import CheckpointReader
+from megatron_ext.data.labelled import Classes, Row, read_rows
+from megatron_ext.errors import UsageError
+from megatron_ext.finetuning.prediction import classifier_of
+from megatron_ext.finetuning.report import measure
+from megatron_ext.inference.loading import open_checkpoint
+from tests.harness.ranks import dist_url
+
+CLASSES = Classes(["bad", "good"])
+CLEAN = [Row("a fine, fine film", 1), Row('"no" way; none', 0), Row("café", 1)]
+QUOTED = '"""no"" way; none"'
+
+
+def read(tmp_path, content, name="rows.csv", classes=CLASSES, **options):
+    (tmp_path / name).write_bytes(content.encode())
+    return read_rows(str(tmp_path / name), TableOptions(**options), classes)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'a fine, fine film\t1\n"no" way; none\t0\ncafé\t1',
+        f'\ufefftext,label\r\n"a fine, fine film",good\r\n{QUOTED},bad\r\ncafé,good\r\n',
+        f"My reviews;\n;\nText;Label\na fine, fine film;GOOD\n\n{QUOTED};Bad\n;\ncafé; good \n",
+        f"Reviews, 2026\nid;label;sentence\n1;1;a fine, fine film\n2;0;{QUOTED}\n3;1.0;café\n",
+        'good\ta fine, fine film\nbad\t"no" way; none\ngood\tcafé\n',
+        "".join(json.dumps({"Text": row.text, "label": row.label}) + "\n\n" for row in CLEAN),
+    ],
+)
+def test_a_file_reads_as_the_clean_one(content, tmp_path):
+    assert read(tmp_path, content) == CLEAN
+
+
+@given(
+    st.lists(
+        st.tuples(st.text('ab ,;"\n', min_size=1).filter(str.strip), st.integers(0, 1)), min_size=1
+    ),
+    st.sampled_from(",;"),
+)
+def test_what_csv_writes_is_read_back(tmp_path_factory, rows, delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("text", "label"), *rows])
+    found = read(tmp_path_factory.getbasetemp(), text.getvalue())
+    assert found == [Row(words.strip(), label) for words, label in rows]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("text,label\n\na,good\nb,so-so\n", "line 4: unknown label 'so-so'"),
+        ("a,so-so\nb,good\n", "line 1: unknown label"),
+        ("a,good\nb,c,bad\n", "line 2 has more cells"),
+        ('a,good\n"b,bad\n', "line 2: its quotes"),
+        ("", "has no rows"),
+    ],
+)
+def test_a_bad_row_names_its_line(content, expected, tmp_path):
+    with pytest.raises(UsageError, match=expected):
+        read(tmp_path, content)
+
+
+def test_the_measures():
+    found = measure("abc", [0, 0, 0, 1, 1], [0, 0, 1, 1, 0])
+    assert found["accuracy"] == 0.6 and found["confusion"][0] == [2, 1, 0]
+    assert found["f1"] == pytest.approx({"a": 2 / 3, "b": 1 / 2, "c": 0})
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    path = tmp_path_factory.mktemp("task") / "rows.tsv"
+    path.write_text(
+        "".join(
+            f"{letter * size}\t{label}\n"
+            for size in (2, 3, 4)
+            for label, letter in enumerate("xyz")
+        )
+    )
+    return f"--train-file {path} --valid-file {path} --classes ab ac b --micro-batch-size 4"
+
+
+def ptune(flags):
+    main(f"ptune {flags} --dist-url {dist_url()}".split())
+
+
+@pytest.mark.parametrize("case", ["gpt2", "llama"])
+def test_scores_are_transformers_likelihoods_of_the_words(case, imported, task, tmp_path):
+    source, base = imported(case)
+    template = "--template @{text}@@is --pseudo-token @"
+    ptune(f"--load {base} --save {tmp_path} {task} {template} --train-epochs 1")
+    assert all("prompt_enc" in name for name in CheckpointReader(tmp_path / "iter_0000003").shapes)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)
+    encode = transformers.AutoTokenizer.from_pretrained(source).encode
+    with open_checkpoint(tmp_path) as model, torch.no_grad():
+        classifier, virtual = classifier_of(model), model.gpt.prompt_encoder()
+        ours = classifier.scores(model.gpt, classifier.encode(["one", "another"], []))
+    for text, scores in zip([" one", " another"], ours, strict=True):
+        for word, score in zip([" ab", " ac", " b"], scores, strict=True):
+            pieces = (
+                theirs.get_input_embeddings()(torch.tensor(encode(t))) for t in (text, f"is{word}")
+            )
+            inputs = torch.cat([virtual[:1], next(pieces), virtual[1:], next(pieces)])
+            logits = theirs(inputs_embeds=inputs[None]).logits[0, -len(word) - 1 : -1]
+            expected = logits.log_softmax(dim=1)[range(len(word)), encode(word)].sum()
+            assert float(score) == pytest.approx(expected.item(), abs=1e-3)
+
+
+def test_it_learns_keeps_the_best_and_classifies(imported, task, tmp_path, capsys, refusal):
+    base = imported("gpt2")[1]
+    more = "--train-language-model --lr 2e-2 --train-iters 60 --eval-interval 20"
+    ptune(f"--load {base} --save {tmp_path} {task} {more} --sample-sentences zzz")
+    output = capsys.readouterr().out
+    assert "accuracy 100.0% on 9 texts" in output and "%): zzz" in output
+    assert json.loads((tmp_path / "report.json").read_text())["valid"]["confusion"][2] == [0, 0, 3]
+    main(f"classify --load {tmp_path} --text xx yyy zz".split())
+    assert capsys.readouterr().out == "ab\nac\nb\n"
+    assert "not a classifier" in refusal(f"classify --load {base} --text a")
+    assert "cannot see tokens after" in refusal(
+        f"ptune --load {base} --save s {task} --template 3 3 3"
+    )
+
+
+def test_the_recipe_on_two_ranks(imported, tmp_path, ranks):
+    (path := tmp_path / "rows.tsv").write_text("x\t0\ny\t1\n" * 4)
+    files = f"--train-file {path} --test-file {path} --save {tmp_path}/run --micro-batch-size 2"
+    ranks.run(2, ptune, f"--config ptune-sentiment --load {imported('gpt2')[1]} {files}")
+    assert json.loads((tmp_path / "run/report.json").read_text())["test"]["texts"] == 8

@@ -1,0 +1,144 @@
+"""Supervised fine-tuning, against transformers' loss on its own mask of the answers."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_ext.data.conversations import Example
+from megatron_ext.data.packing import Epochs, PackedSamples, truncated
+from megatron_ext.finetuning.rouge import rouge
+from megatron_ext.training.metrics_file import read_metrics, series
+from tests.harness.checking import judged
+from tests.harness.runs import largest_difference
+from tests.tuning.runs import TUNING, tune
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}BEGIN{{ m.content }}<eos>"
+    "END{% else %}{{ m.content }};{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+CHATS = [
+    [("user", "hi"), ("assistant", "yes")],
+    [("system", "be"), ("user", "a"), ("assistant", "a"), ("user", "b"), ("assistant", "cc")],
+    [("user", "é?"), ("assistant", "no no")],
+    [("user", "x"), ("assistant", "y")],
+]
+MESSAGES = [[{"role": role, "content": text} for role, text in chat] for chat in CHATS]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chats")
+    (folder / "template").write_text(TEMPLATE.replace("BEGIN", "").replace("END", ""))
+    rows = [*({"messages": chat} for chat in MESSAGES[:3]), {"prompt": "x", "response": "y"}]
+    path = write_rows(folder / "a.jsonl", rows)
+    return f"--sft --data-path {path} --chat-template {folder}/template"
+
+
+def their_loss(source, examples):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source).eval()
+    total = 0
+    for ids, mask in examples:
+        ids, mask = (
+            transformers.BatchEncoding({"x": [each]}, tensor_type="pt").x for each in (ids, mask)
+        )
+        total += model(ids, labels=ids.where(mask == 1, -100)).loss.item() * int(mask.sum())
+    return total / sum(sum(mask) for _, mask in examples)
+
+
+@pytest.mark.parametrize("case", ["gpt2", "llama"])
+def test_the_loss_is_transformers_packed_or_not(case, imported, chats):
+    source, base = imported(case)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    marked = TEMPLATE.replace("BEGIN", "{% generation %}").replace("END", "{% endgeneration %}")
+    options = {"chat_template": marked, "return_assistant_tokens_mask": True}
+    encoded = [tokenizer.apply_chat_template(chat, **options) for chat in MESSAGES]
+    expected = their_loss(
+        source, [(each["input_ids"], each["assistant_masks"]) for each in encoded]
+    )
+    packed = tune(base, chats, "--global-batch-size 2")
+    unpacked = tune(base, chats, "--no-sft-packing")
+    assert packed.losses[0] == pytest.approx(expected, abs=1e-4)
+    assert largest_difference(packed, unpacked) < 1e-3
+
+
+def test_pairs_need_no_template(imported, tmp_path):
+    source, base = imported("gpt2")
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "ab ", "completion": "cd"}])
+    ids = transformers.AutoTokenizer.from_pretrained(source).encode("ab cd<eos>")
+    expected = their_loss(source, [(ids, [0, 0, 0, 1, 1, 1])])
+    assert tune(base, f"--sft --data-path {path}").losses[0] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["tensor-model", "pipeline-model", "context"])
+def test_two_ranks_match_one(kind, imported, chats, ranks):
+    base = imported("llama")[1]
+    record = ranks.run(2, tune, base, chats, f"--{kind}-parallel-size 2")[1]
+    assert largest_difference(record, tune(base, chats)) < 1e-3
+
+
+def test_generated_answers_are_scored(imported, tmp_path):
+    rows = [{"prompt": "a", "response": "b c"}, {"prompt": "d", "response": "e f"}]
+    path = write_rows(tmp_path / "a.jsonl", rows * 2)
+    flags = (
+        "--predict-with-generate --split 1,1,0 --eval-iters 1 --eval-interval 30 --train-iters 30"
+    )
+    base, record = imported("llama")[1], f"--metrics-file {tmp_path}/m"
+    tune(base, f"--sft --data-path {path} --lora-rank 8 --lr 3e-2", flags, record)
+    assert series(read_metrics(tmp_path / "m"), "validation", "rouge-2") == ([30], [1.0])
+
+
+def test_rouge():
+    scores = rouge("The cat, the mat sat", "the cat sat on the mat")
+    assert scores == pytest.approx({"rouge-1": 10 / 11, "rouge-2": 4 / 9, "rouge-l": 8 / 11})
+    assert rouge("你好", "你们好")["rouge-l"] == 0.8 and rouge("", "a")["rouge-1"] == 0
+
+
+@given(
+    st.lists(st.integers(2, 30), min_size=1),
+    st.sampled_from(["left", "right", "delete"]),
+    st.sampled_from([1, 4]),
+)
+def test_packing_keeps_each_target_once(lengths, strategy, multiple):
+    rows = [np.arange(size) + 100 * (number + 1) for number, size in enumerate(lengths)]
+    examples = truncated([Example(row, row > 0) for row in rows], 16, strategy)
+    samples, found = PackedSamples(examples, 16, True, multiple), []
+    for sample in (samples[number] for number in range(len(samples))):
+        counts = sample["loss_mask"] > 0
+        assert (sample["labels"] - sample["tokens"])[counts].eq(1).all()
+        starts = sample["position_ids"].eq(0).nonzero()[:, 0].tolist()
+        assert sample["cu_seqlens"].unique().tolist() == [*starts, 16]
+        found += sample["labels"][counts].tolist()
+    cut = {
+        "left": lambda r: r[-17:],
+        "right": lambda r: r[:17],
+        "delete": lambda r: r[: 17 * (len(r) < 18)],
+    }
+    assert sorted(found) == [token for row in rows for token in cut[strategy](row)[1:]]
+
+
+@given(st.integers(1, 20), st.integers(0, 5))
+def test_each_epoch_has_each_sample(count, epoch):
+    assert sorted(Epochs(count, 1)[epoch * count + n] for n in range(count)) == list(range(count))
+
+
+def test_the_check_counts_long_rows_and_names_bad_ones(imported, chats, tmp_path):
+    base = TUNING.replace(
+        "--train-iters 3", f"--load {imported('gpt2')[1]} --finetune --device cpu"
+    )
+    findings = judged(
+        f"{chats} --seq-length 16 --truncation-strategy delete --train-epochs 4", base
+    )
+    assert not findings.errors and "4 rows, of which 1 are too long" in " ".join(findings.notices)
+    path = write_rows(tmp_path / "b.jsonl", [{"text": "a"}, {"messages": MESSAGES[0][:1]}])
+    errors = judged(f"{chats} --data-path {path} --train-iters 1", base).errors
+    assert "line 1: a row needs" in errors[0] and "line 2: no message" in errors[1]
