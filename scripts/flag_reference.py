@@ -62,7 +62,10 @@ def page() -> str:
     )
     from megatron_ext.arguments.run_options import PlotOptions
     from megatron_ext.arguments.tuning_options import ClassifyOptions, PTuneOptions, TableOptions
+    from megatron_ext.cli.ui import UIOptions
     from megatron_ext.preflight.check import CheckOptions
+    from megatron_ext.preflight.planning.plan import PlanOptions
+    from megatron_ext.preflight.rehearse import RehearseOptions
 
     lines = [HEADING]
     for name, group in groups.OPTION_GROUPS.items():
@@ -72,6 +75,9 @@ def page() -> str:
         listed = ", ".join(f"`{choice}`" for choice in choices)
         lines.append(f"| `--{dest.replace('_', '-')}` | {listed} | {meaning} |")
     lines += _table("check", CheckOptions)
+    lines += _table("plan", PlanOptions)
+    lines += _table("rehearse", RehearseOptions)
+    lines += _table("ui", UIOptions)
     lines += _table("preprocess and train-tokenizer", data_options.InputOptions)
     lines += _table("preprocess", data_options.PreprocessOptions)
     lines += _table("train-tokenizer", data_options.TokenizerTrainingOptions)

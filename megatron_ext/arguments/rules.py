@@ -97,7 +97,7 @@ _REQUIRED_TO_TRAIN = [
     ("lr", "skip_train"),
     ("tokenizer_type",),
 ]
-_DATA_SOURCES = (
+DATA_SOURCES = (
     "data_path",
     "mock_data",
     "data_args_path",
@@ -176,7 +176,7 @@ def missing_sizes(command: Command) -> Iterator[str]:
 def missing_for_training(command: Command, needs_data: bool) -> Iterator[str]:
     yield from _missing(command, _REQUIRED_TO_TRAIN)
     yield from missing_tokenizer_flags(command.args)
-    if needs_data and not any(_is_present(command, dest) for dest in _DATA_SOURCES):
+    if needs_data and not any(_is_present(command, dest) for dest in DATA_SOURCES):
         yield "no data: give --data-path PREFIX (from megatron-ext preprocess), or --mock-data."
 
 

@@ -7,13 +7,13 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import mtp_has_own_tables
 
 # Models that only Transformer Engine's layers can build.
-_NOT_IN_TORCH_LAYERS = """
+NOT_IN_TORCH_LAYERS = """
     experimental_attention_variant enable_mhc_connections wide_residual_num_streams qk_clip
     heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json moe_latent_size
     moe_shortcut_connection sequence_packing_scheduler dynamic_context_parallel use_varlen_dataset
     use_kitchen_attention attention_cp_layout spec
 """
-_FUSED_WITH_TE_NORMS = """
+FUSED_WITH_TE_NORMS = """
     use_transformer_engine_op_fuser use_te_activation_func fused_residual_rmsnorm
     mla_down_proj_fusion use_grouped_gemm_for_dense_mlp
 """
@@ -58,7 +58,7 @@ def unsupported(command: Command) -> Iterator[str]:
     yield from _unsupported_combinations(command)
 
     if args.transformer_impl == "torch":
-        lacking = among(_NOT_IN_TORCH_LAYERS)
+        lacking = among(NOT_IN_TORCH_LAYERS)
         if args.window_size and args.window_size[-1] > 0:
             lacking.append(f"{command.spell('window_size')}, which looks ahead,")
         for flag in lacking:
@@ -70,7 +70,7 @@ def unsupported(command: Command) -> Iterator[str]:
         ours = among("parallel_linear_impl recompute_mtp_norm recompute_mtp_layer")
         ours += among("num_nextn_predict_layers") if mtp_has_own_tables(args) else []
         ours += among("normalization") if args.normalization == "LightopRMSNorm" else []
-        for flag in among(_NOT_IN_TORCH_LAYERS + _FUSED_WITH_TE_NORMS) if ours else []:
+        for flag in among(NOT_IN_TORCH_LAYERS + FUSED_WITH_TE_NORMS) if ours else []:
             yield f"{flag} needs upstream's own layers, which {ours[0]} changes. Keep one."
     if args.attention_backend.name == "local" and not args.spec:
         yield "--attention-backend local works only with --spec. Use --transformer-impl local."

@@ -14,6 +14,9 @@ from megatron_ext.errors import reporting_mistakes
 COMMANDS = {
     "train": "train a GPT with Megatron-LM's flags",
     "check": "find what is wrong with a command before it is queued",
+    "plan": "count a command's parameters, FLOPs and memory, and search for layouts that fit",
+    "rehearse": "train, save and resume a toy of a cluster's command on the CPU",
+    "ui": "set up, start and watch runs on a web page",
     "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
     "inspect": "show what a tokenized corpus or a folder of checkpoints holds",
     "plot": "draw the loss and throughput of runs",

@@ -87,7 +87,8 @@ class Classifier:
         positions = torch.cat([torch.arange(len(each)) for each in sequences])[None]
         documents = torch.nn.functional.pad((positions == 0).cumsum(dim=1), (0, 1))
         read, rows = torch.tensor(places, device=device).unique(return_inverse=True)
-        likelihoods = model(ids, positions.to(device), documents, read)[rows, words]
+        logits = model(ids, positions.to(device), documents, read)[:, : self.tokenizer.vocab_size]
+        likelihoods = logits.log_softmax(dim=1)[rows, words]
         totals = likelihoods.new_zeros(len(encoded) * len(self.labels))
         totals = totals.index_add(0, torch.tensor(cells, device=device), likelihoods)
         return totals.view(len(encoded), -1)

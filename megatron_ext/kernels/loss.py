@@ -79,6 +79,11 @@ def _ratio(actual: Tensor, expected: Tensor) -> float | None:
     return factor_value if fits_value else None
 
 
+def tile_tokens(tokens: int, vocabulary: int, device: str) -> int:
+    tiles = min(_MOST_TILES, -(-tokens * vocabulary // _TILE_ELEMENTS[device]))
+    return -(-tokens // tiles)
+
+
 def _sweep(
     hidden: Tensor,
     weight: Tensor,
@@ -88,8 +93,7 @@ def _sweep(
     trains_weight: bool,
 ) -> tuple[Tensor, Any]:
     """All tokens' summaries, and, given the losses' `grad`, the gradients of hidden and weight."""
-    tiles = min(_MOST_TILES, -(-len(hidden) * len(weight) // _TILE_ELEMENTS[hidden.device.type]))
-    size = -(-len(hidden) // tiles)
+    size = tile_tokens(len(hidden), len(weight), hidden.device.type)
     buffer = hidden.new_empty(size, len(weight))
     grad_hidden = torch.empty_like(hidden)
     grad_weight = torch.empty_like(weight) if grad is not None and trains_weight else None

@@ -1,5 +1,7 @@
 """Layer specs: Megatron's own transformer layer, filled with a backend's kernels."""
 
+from collections.abc import Sequence
+
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
@@ -39,19 +41,22 @@ def decoder_spec(
     config: TransformerConfig, backend: BackendSpecProvider, vp_stage: int | None, pp_rank: int
 ) -> TransformerBlockSubmodules:
     """The layers of one pipeline stage."""
-    if (layout := config.pipeline_model_parallel_layout) is not None:
-        indices = layout.get_layer_id_list(LayerType.decoder, vp_stage, pp_rank)
-    else:
-        first = get_transformer_layer_offset(config, vp_stage, pp_rank)
-        indices = range(first, first + get_num_layers_to_build(config, vp_stage, pp_rank))
+    indices = layers_of_stage(config, vp_stage, pp_rank)
     return TransformerBlockSubmodules(
         layer_specs=[layer_spec(config, backend, index) for index in indices],
         layer_norm=_norm(config, backend),
     )
 
 
+def layers_of_stage(config: TransformerConfig, vp_stage: int | None, pp_rank: int) -> Sequence[int]:
+    if (layout := config.pipeline_model_parallel_layout) is not None:
+        return layout.get_layer_id_list(LayerType.decoder, vp_stage, pp_rank)
+    first = get_transformer_layer_offset(config, vp_stage, pp_rank)
+    return range(first, first + get_num_layers_to_build(config, vp_stage, pp_rank))
+
+
 def layer_spec(config: TransformerConfig, backend: BackendSpecProvider, index: int) -> ModuleSpec:
-    experts = config.num_moe_experts if _has_experts(config, index) else None
+    experts = config.num_moe_experts if has_experts(config, index) else None
     attention, keys = _attention(config, backend)
     submodules = TransformerLayerSubmodules(
         input_layernorm=_norm(config, backend),
@@ -65,7 +70,7 @@ def layer_spec(config: TransformerConfig, backend: BackendSpecProvider, index: i
     return ModuleSpec(TransformerLayer, submodules=submodules)
 
 
-def _has_experts(config: TransformerConfig, index: int) -> bool:
+def has_experts(config: TransformerConfig, index: int) -> bool:
     pattern = config.moe_layer_freq
     return index % pattern == 0 if isinstance(pattern, int) else bool(pattern[index])
 

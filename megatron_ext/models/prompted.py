@@ -43,7 +43,7 @@ class PromptedGPT(GPT):
         self.prompt_encoder = encoder.to(self.config.params_dtype)
 
     def forward(self, ids: Tensor, positions: Tensor, documents: Tensor, places: Tensor) -> Tensor:
-        """For one row of several documents, the log-probabilities after each of `places`."""
+        """For one row of several documents, the logits after each of `places`."""
 
         def fill_in(module: nn.Module, inputs: Any, words: Tensor) -> Tensor:
             virtual = self.prompt_encoder()[(-1 - ids).clamp(min=0)]
@@ -58,4 +58,4 @@ class PromptedGPT(GPT):
             hidden, self.shared_embedding_or_output_weight() if tied else None
         )
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, self.tp_group)
-        return self._scale_logits(logits)[:, 0].float().log_softmax(dim=1)
+        return self._scale_logits(logits)[:, 0].float()

@@ -111,6 +111,7 @@ def test_the_distillation_loss_and_its_gradient(imported, corpus, tmp_path, rank
         torch.nn.utils.get_total_norm(gradients).item(), rel=1e-3
     )
 
+    record = tune(students, distill, "--padded-vocab-size 260")
     split = ranks.run(
         2, tune, students, distill, "--tensor-model-parallel-size 2 --padded-vocab-size 260"
     )[0]

@@ -110,7 +110,7 @@ def test_scores_are_transformers_likelihoods_of_the_words(case, imported, task, 
                 theirs.get_input_embeddings()(torch.tensor(encode(t))) for t in (text, f"is{word}")
             )
             inputs = torch.cat([virtual[:1], next(pieces), virtual[1:], next(pieces)])
-            logits = theirs(inputs_embeds=inputs[None]).logits[0, -len(word) - 1 : -1]
+            logits = theirs(inputs_embeds=inputs[None]).logits[0, -len(word) - 1 : -1, :257]
             expected = logits.log_softmax(dim=1)[range(len(word)), encode(word)].sum()
             assert float(score) == pytest.approx(expected.item(), abs=1e-3)
 

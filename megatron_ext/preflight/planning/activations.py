@@ -1,0 +1,165 @@
+"""The bytes that one micro-batch leaves for its backward pass, tensor by tensor."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_ext.kernels.loss import tile_tokens
+from megatron_ext.models.layers import has_experts
+
+FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Activations:
+    config: Any
+    """A `TransformerConfig`, with the layout."""
+    batch: int
+    length: int
+    vocabulary: int
+    has_rotary: bool
+    kernels: str
+    is_compiled: bool
+    device: str
+
+    @property
+    def element(self) -> int:
+        return self.config.params_dtype.itemsize
+
+    @property
+    def tokens(self) -> float:
+        return self.batch * self.length / self.config.context_parallel_size
+
+    @property
+    def _ranks(self) -> int:
+        return self.config.tensor_model_parallel_size
+
+    @property
+    def _own_tokens(self) -> float:
+        return self.tokens / (self._ranks if self.config.sequence_parallel else 1)
+
+    @property
+    def stream(self) -> float:
+        """The residual stream between two layers."""
+        return self._own_tokens * self.config.hidden_size * self.element
+
+    def _split(self, width: float) -> float:
+        return self.tokens * width / self._ranks * self.element
+
+    def _recomputes(self, module: str) -> bool:
+        config = self.config
+        return config.recompute_granularity == "selective" and module in config.recompute_modules
+
+    def _norm(self, size: float) -> float:
+        """What the norm of a tensor of this size keeps, without its output."""
+        if self.is_compiled or self.kernels == "transformer_engine":
+            return size
+        return size / self.element * FLOAT * (2 if self.config.normalization == "RMSNorm" else 1)
+
+    def _branch(self) -> float:
+        """A sublayer's norm, that norm's output, and the dropout on the sublayer's result."""
+        mask = 1 / self.element if self.is_compiled or self.device == "cuda" else 1
+        dropout = self.stream * mask if self.config.hidden_dropout else 0
+        if self._recomputes("layernorm"):
+            return self.stream + dropout
+        return self._norm(self.stream) + self.stream + dropout
+
+    def _attention(self) -> float:
+        config = self.config
+        if config.multi_latent_attention:
+            return self._latent_attention()
+        queries = self._split(config.num_attention_heads * config.kv_channels)
+        keys = self._split(max(config.num_query_groups, self._ranks) * config.kv_channels)
+        kept = 2 * queries + 2 * keys  # The fused projection, and the attention's output.
+        if self.kernels != "transformer_engine":  # Values are a view, which keeps all three alive.
+            is_grouped = config.num_query_groups < config.num_attention_heads
+            kept += queries * (self.has_rotary or is_grouped) + keys * self.has_rotary
+        if config.qk_layernorm:
+            kept += self._norm(queries + keys)
+        return kept + self._whole_sequence(2 * keys) + self._scores()
+
+    def _latent_attention(self) -> float:
+        config, heads = self.config, self.config.num_attention_heads
+        latents = (
+            self._own_tokens * ((config.q_lora_rank or 0) + config.kv_lora_rank) * self.element
+        )
+        keys = self._split(heads * (config.qk_head_dim + config.qk_pos_emb_head_dim))
+        values = self._split(heads * config.v_head_dim)
+        # torch's kernel takes values as wide as the keys, so its output is copied without the rest.
+        inputs, output = (
+            (3 * keys, keys + values) if self.kernels == "torch" else (2 * keys + values, values)
+        )
+        kept = latents + self._norm(latents) * config.qk_layernorm + output
+        return (
+            kept + inputs * (not self._recomputes("mla_up_proj")) + self._whole_sequence(2 * keys)
+        )
+
+    def _whole_sequence(self, keys_and_values: float) -> float:
+        """Our context parallelism gathers them. Transformer Engine passes them round a ring."""
+        ranks = self.config.context_parallel_size
+        return keys_and_values * ranks if ranks > 1 and self.kernels == "torch" else 0
+
+    def _scores(self) -> float:
+        if self.kernels != "local" or self._recomputes("core_attn"):
+            return 0
+        copies = 1 + 1.5 * bool(self.config.attention_dropout)
+        return self._split(self.config.num_attention_heads * self.length) * copies
+
+    def _hidden_units(self, size: float, keeps_output: bool = True) -> float:
+        """The input and the output of an activation function whose output has this size."""
+        return size * (1 + self.config.gated_linear_unit + keeps_output)
+
+    def _mlp(self, layer: int) -> float:
+        config = self.config
+        if not (config.num_moe_experts and has_experts(config, layer)):
+            units = self._hidden_units(self._split(config.ffn_hidden_size))
+            return 0 if self._recomputes("mlp") else units
+        if self._recomputes("moe"):
+            return 0
+        # Taken to be spread evenly over the experts.
+        routed = self._own_tokens * config.moe_router_topk * config.expert_tensor_parallel_size
+        width = config.moe_ffn_hidden_size / config.expert_tensor_parallel_size
+        units = self._hidden_units(routed * width * self.element, not self._recomputes("moe_act"))
+        shared = self._hidden_units(self._split(config.moe_shared_expert_intermediate_size or 0))
+        router = 3 * self._own_tokens * config.num_moe_experts * FLOAT
+        return routed * config.hidden_size * self.element + units + shared + router
+
+    def layer(self, layer: int) -> float:
+        return 2 * self._branch() + self._attention() + self._mlp(layer)
+
+    def layers(self, numbers: list[int]) -> tuple[float, float]:
+        """What a run of layers keeps, and what its backward pass needs on top of that."""
+        config, sizes = self.config, [self.layer(number) for number in numbers]
+        working = max((self._backward(number) for number in numbers), default=0)
+        if config.recompute_granularity != "full" or not sizes:
+            return sum(sizes), working
+        count = config.recompute_num_layers
+        if config.recompute_method == "block":
+            kept = self.stream * len(sizes[:count]) + sum(sizes[count:])
+            return kept, working + max(0, max(sizes) - sum(sizes[count:]))
+        return self.stream * math.ceil(len(sizes) / count), working + sum(sorted(sizes)[-count:])
+
+    def _backward(self, layer: int) -> float:
+        """The gradients that are alive at once in a layer's MLP, and its weight's gradient."""
+        config = self.config
+        is_dense = not (config.num_moe_experts and has_experts(config, layer))
+        units = self._split(config.ffn_hidden_size) if is_dense else self._mlp(layer) / 4
+        copies = 1 + config.gated_linear_unit if self.is_compiled else 4
+        recomputed = self._hidden_units(units) if is_dense and self._recomputes("mlp") else 0
+        return 2 * self.stream + copies * units + recomputed
+
+    @property
+    def table(self) -> float:
+        """The gradient of this rank's share of the vocabulary."""
+        return self.vocabulary / self._ranks * self.config.hidden_size * self.element
+
+    def head(self) -> tuple[float, float]:
+        """What the final norm and the loss keep, and what they need on top of that."""
+        kept, words = self._norm(self.stream) + self.stream, self.vocabulary // self._ranks
+        if self.kernels != "torch":
+            logits = self.tokens * words
+            return kept + logits * FLOAT, logits * self.element + self.table
+        whole = self.tokens * self.config.hidden_size * self.element
+        tile = tile_tokens(int(self.tokens), words, self.device) * words
+        scratch = 0 if self.is_compiled else 3 * FLOAT + 1
+        return kept + whole + self.table, tile * (self.element + scratch)

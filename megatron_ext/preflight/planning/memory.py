@@ -1,0 +1,127 @@
+"""The peak of tensor memory on one device of each pipeline stage."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
+
+from megatron_ext.models.layers import layers_of_stage
+from megatron_ext.preflight.planning.activations import FLOAT, Activations
+from megatron_ext.preflight.planning.inventory import Inventory, Weight
+
+
+@dataclass(frozen=True)
+class Stage:
+    """In bytes."""
+
+    layers: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    """With the temporaries of the moment at which the total is highest."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+@dataclass(frozen=True)
+class Job:
+    args: Namespace
+    """For what does not depend on the layout."""
+    inventory: Inventory
+    sizes: Activations
+
+    @property
+    def config(self) -> Any:
+        return self.sizes.config
+
+    @property
+    def replicas(self) -> int:
+        config = self.config
+        model = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
+        return self.args.world_size // model // config.context_parallel_size
+
+    @property
+    def micro_batches(self) -> int:
+        return max(1, self.args.global_batch_size // self.replicas // self.sizes.batch)
+
+    def stages(self) -> Iterator[Stage]:
+        return map(self._stage, range(self.config.pipeline_model_parallel_size))
+
+    def _stage(self, rank: int) -> Stage:
+        config, inventory = self.config, self.inventory
+        virtual = config.virtual_pipeline_model_parallel_size
+        places: list[int | None] = list(range(virtual)) if virtual else [None]
+        chunks = [list(layers_of_stage(config, place, rank)) for place in places]
+        depths = sum(get_mtp_num_layers_to_build(config, place, rank) for place in places)
+        is_first, is_last = rank == 0, rank == config.pipeline_model_parallel_size - 1
+
+        weights = [w for chunk in chunks for layer in chunk for w in inventory.layers[layer]]
+        weights += inventory.embedding * bool(is_first or depths) + inventory.head * is_last
+        weights += inventory.tied * (is_last and not is_first and not depths)
+        weights += inventory.depths * bool(depths)
+        held = (round(sum(part)) for part in zip(*map(self._bytes, weights), strict=True))
+        peak = max(self._moments(rank, chunks, depths))
+        return Stage(sum(map(len, chunks)), *held, activations=round(peak))  # type: ignore[misc]
+
+    def share(self, weight: Weight) -> tuple[float, float]:
+        """The elements that one rank has of a weight, and the ranks that have the same ones."""
+        config, stage = self.config, self.args.world_size / self.config.pipeline_model_parallel_size
+        if weight.is_expert:
+            split, spread = config.expert_tensor_parallel_size, config.expert_model_parallel_size
+        else:
+            split, spread = config.tensor_model_parallel_size, 1
+        return weight.size / spread / (split if weight.is_split else 1), stage / split / spread
+
+    def _bytes(self, weight: Weight) -> tuple[float, float, float]:
+        args, element = self.args, self.sizes.element
+        size, copies = self.share(weight)
+        strategy = "optim" if args.use_distributed_optimizer else ""
+        if args.use_megatron_fsdp or args.use_torch_fsdp2:
+            fully = "optim_grads_params"
+            strategy = fully if args.use_torch_fsdp2 else args.data_parallel_sharding_strategy
+        copies = max(1, copies / args.num_distributed_optimizer_instances)
+        weights, gradients, states = (
+            size / (copies if part in strategy else 1) for part in ("params", "grads", "optim")
+        )
+        if not weight.is_trained:
+            return weights * element, 0, 0
+        gradient = FLOAT if args.accumulate_allreduce_grads_in_fp32 else element
+        return weights * element, gradients * gradient, states * self._state_bytes(gradient)
+
+    def _state_bytes(self, gradient: int) -> float:
+        args, is_half = self.args, self.sizes.element < FLOAT
+        moments = [args.exp_avg_dtype, args.exp_avg_sq_dtype][
+            : 2 if args.optimizer == "adam" else 1
+        ]
+        size = sum(dtype.itemsize for dtype in moments + [args.main_params_dtype] * is_half)
+        size += FLOAT * (gradient < FLOAT and not args.use_precision_aware_optimizer)
+        kept = 1 - args.optimizer_offload_fraction if args.optimizer_cpu_offload else 1
+        return size * kept + FLOAT * bool(args.ema_decay)
+
+    def _moments(self, rank: int, chunks: list[list[int]], depths: int) -> Iterator[float]:
+        """The activations at each moment that can be the worst."""
+        config, sizes = self.config, self.sizes
+        later, virtual = config.pipeline_model_parallel_size - 1 - rank, len(chunks)
+        in_flight = later + 1
+        if virtual > 1:  # Of chunks.
+            group = config.microbatch_group_size_per_vp_stage or config.pipeline_model_parallel_size
+            in_flight = 2 * later + (virtual - 1) * group + 1
+        in_flight = min(in_flight, self.micro_batches * virtual)
+        runs = [sizes.layers(chunk) for chunk in chunks]
+        each = sum(kept for kept, _ in runs) / virtual + sizes.stream * (rank > 0)
+        depth, _ = sizes.layers([config.num_layers - 1])
+        kept = in_flight * each + depths * (depth + 6 * sizes.stream)
+        working = max(needed for _, needed in runs)
+        is_tied = bool(self.inventory.tied) and rank == later == 0
+        if later == 0:
+            head, scratch = sizes.head()
+            yield kept + head * (1 + (config.mtp_num_layers or 0)) + scratch
+        # A tied table's gradient waits for the embedding's.
+        yield kept + working + sizes.table * is_tied
+        if rank == 0:
+            yield kept - each + sizes.table * (1 + is_tied) + 2 * sizes.stream

@@ -1,0 +1,226 @@
+"""Count a command's parameters, FLOPs and memory, on a machine without a GPU."""
+
+import dataclasses
+import io
+import itertools
+import shlex
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from megatron.training.argument_utils import ArgumentGroupFactory, tokenizer_config_from_args
+from megatron.training.theoretical_memory_usage import report_theoretical_memory
+from megatron.training.training import num_floating_point_operations
+
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import Options
+from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.rules import DATA_SOURCES, not_positive
+from megatron_ext.data.tokenizers.registry import build_tokenizer
+from megatron_ext.errors import UsageError
+from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
+from megatron_ext.preflight.planning import search
+from megatron_ext.preflight.planning.activations import Activations
+from megatron_ext.preflight.planning.inventory import take_inventory
+from megatron_ext.preflight.planning.memory import Job
+
+GB = 2**30
+# The rest goes to the CUDA context, NCCL's buffers and the allocator's gaps.
+USABLE_SHARE = 0.9
+_H100_TFLOPS = 989
+_MOST_TRIED = 60
+
+
+@dataclass
+class PlanOptions(Options):
+    """The flags of plan itself. --world-size gives the size of the job."""
+
+    gpu_memory_gb: float = 80
+    """The memory of one GPU, in units of 2^30 bytes."""
+
+    json: bool = False
+    """Print the plan as one JSON object."""
+
+    search: bool = False
+    """Rank the layouts, micro-batches and recomputations that fit."""
+
+    search_results: int = 5
+    """How many of them to show."""
+
+    gpus_per_node: int = 8
+    """For --search, as are --peak-tflops (by default an H100's) and the next two."""
+
+    node_bandwidth_gb: float = 300
+    """What one GPU can send each second within its node."""
+
+    network_bandwidth_gb: float = 50
+    """Likewise between nodes."""
+
+
+def _add_options(parser: ArgumentParser) -> ArgumentParser:
+    parser.prog, parser.description = "megatron-ext plan", __doc__
+    ArgumentGroupFactory(PlanOptions).build_group(parser, "plan")
+    return parser
+
+
+def _read(argv: Sequence[str]) -> tuple[Command, PlanOptions]:
+    """What only training needs can be left out."""
+    args = read_command(argv, _add_options).args
+    stand_ins = {
+        "--mock-data": [*DATA_SOURCES, "retro_project_dir"],
+        "--lr=1": ["lr"],
+        "--train-iters=1000000000": ["train_iters", "train_samples", "train_epochs"],
+        "--tokenizer-type=NullTokenizer": ["tokenizer_type", "use_checkpoint_args"],
+    }
+    more = [word for word, dests in stand_ins.items() if not any(getattr(args, d) for d in dests)]
+    if "--tokenizer-type=NullTokenizer" in more and args.padded_vocab_size and not args.vocab_size:
+        more.append(f"--vocab-size={args.padded_vocab_size}")
+    command = read_command([*argv, *more], _add_options)
+    options = PlanOptions.from_args(command.args)
+    numbers = "gpu_memory_gb search_results gpus_per_node node_bandwidth_gb network_bandwidth_gb"
+    command.problems += not_positive(command, *numbers.split())
+    for dest in vars(options):
+        command.settings.pop(dest, None)
+    judge(command, skip_files=True, reads_architecture=True)
+    if command.problems:
+        raise UsageError(*command.problems)
+    return command, options
+
+
+def _vocabulary(command: Command) -> tuple[int, int]:
+    """The tokens, and the embedding's rows."""
+    args = command.args
+    if command.given("padded_vocab_size"):
+        return args.vocab_size or args.padded_vocab_size, args.padded_vocab_size
+    try:
+        tokens = args.vocab_size or build_tokenizer(tokenizer_config_from_args(args)).vocab_size
+    except UsageError as error:
+        raise UsageError(*error.problems, "--vocab-size plans without the tokenizer.") from error
+    multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+    tokens += args.extra_vocab_size
+    return tokens, -(-tokens // multiple) * multiple if args.pad_vocab_size else tokens
+
+
+def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
+    with outside_any_job():
+        command, options = _read(argv)
+        args, final, (tokens, rows) = command.args, command.final, _vocabulary(command)
+        final.model.vocab_size, final.model.should_pad_vocab = rows, False
+        args.global_batch_size = final.train.global_batch_size
+        job = _job(command, rows)
+        flops = num_floating_point_operations(
+            final.model, args.global_batch_size, sequence_length=args.seq_length
+        )
+        result = _counts(job, rows - tokens) | {
+            "vocabulary_rows": rows,
+            "flops_per_step": flops,
+            "flops_per_token": flops / args.global_batch_size / args.seq_length,
+            "world_size": args.world_size,
+            "usable_bytes": round(options.gpu_memory_gb * GB * USABLE_SHARE),
+            "kernels": args.transformer_impl,
+            "upstream_bytes": _upstreams_estimate(command, job),
+            "memory": {},
+            "notices": [*command.notices, *_left_out(command)],
+        }
+        for kernels in dict.fromkeys([args.transformer_impl, "transformer_engine", "torch"]):
+            sizes = dataclasses.replace(job.sizes, kernels=kernels)
+            stages = list(dataclasses.replace(job, sizes=sizes).stages())
+            peak = max(stage.total for stage in stages)
+            result["memory"][kernels] = {
+                "stages": [asdict(stage) | {"total": stage.total} for stage in stages],
+                "peak": peak,
+                "fits": peak <= result["usable_bytes"],
+            }
+        if options.search:
+            found = _valid_layouts(command, job, flops, options)
+            result["layouts"] = list(itertools.islice(found, options.search_results))
+    return result, options
+
+
+def _job(command: Command, rows: int) -> Job:
+    args = command.args
+    sizes = Activations(
+        command.final.model.transformer,
+        batch=args.micro_batch_size,
+        length=args.seq_length,
+        vocabulary=rows,
+        has_rotary=args.position_embedding_type in ("rope", "yarn"),
+        kernels=args.transformer_impl,
+        is_compiled=args.compile,
+        device=args.device,
+    )
+    return Job(args, take_inventory(command, rows), sizes)
+
+
+def _counts(job: Job, padding_rows: int) -> dict[str, Any]:
+    args, weights = job.args, job.inventory.all
+    total, experts = sum(w.size for w in weights), sum(w.size for w in weights if w.is_expert)
+    used = experts * args.moe_router_topk // (args.num_experts or 1)
+    tables = 1 if job.inventory.tied else 2
+    return {
+        "parameters": total,
+        "active_parameters": total - experts + used,
+        "trained_parameters": sum(w.size for w in weights if w.is_trained),
+        "padding_parameters": padding_rows * args.hidden_size * tables,
+        "mtp_parameters": sum(w.size for w in job.inventory.depths),
+    }
+
+
+def _upstreams_estimate(command: Command, job: Job) -> int | None:
+    try:
+        with redirect_stdout(io.StringIO()):
+            *_, megabytes = report_theoretical_memory(
+                command.final,
+                sequence_length=job.sizes.length,
+                micro_batch_size=job.sizes.batch,
+                data_parallel_size=job.replicas,
+                world_size=job.args.world_size,
+                num_microbatches=job.micro_batches,
+            )
+    except (AssertionError, TypeError, ValueError):  # It does not know every model.
+        return None
+    return round(megabytes * 2**20)
+
+
+def _left_out(command: Command) -> Iterator[str]:
+    dests = """
+        fp8 fp4 cuda_graph_impl fine_grained_activation_offloading cpu_offloading_num_layers
+        retro_add_retriever lora_rank use_megatron_fsdp use_torch_fsdp2 logits_load_directory
+        overlap_moe_expert_parallel_comm moe_expert_capacity_factor
+    """
+    if flags := [command.flag(dest) for dest in dests.split() if command.changed(dest)]:
+        yield f"the activations and buffers are planned without the effect of {', '.join(flags)}."
+
+
+def _valid_layouts(
+    command: Command, job: Job, flops: float, options: PlanOptions
+) -> Iterator[dict[str, Any]]:
+    """Each has passed the same check as any command."""
+    args = command.args
+    cluster = search.Cluster(
+        options.gpu_memory_gb * GB * USABLE_SHARE,
+        options.gpus_per_node,
+        (args.peak_tflops or _H100_TFLOPS) * 1e12,
+        options.node_bandwidth_gb * 1e9,
+        options.network_bandwidth_gb * 1e9,
+    )
+    kept = {"world_size": args.world_size, "global_batch_size": args.global_batch_size}
+    for layout in itertools.islice(search.layouts(job, flops, cluster), _MOST_TRIED):
+        candidate = read_command(rewritten(command, layout.changes | kept))
+        judge(candidate, skip_files=True)
+        if candidate.problems:
+            continue
+        changes = {
+            d: v for d, v in layout.changes.items() if v != command.default(d) or command.changed(d)
+        }
+        settings = {dest: command.setting_for(dest, value) for dest, value in changes.items()}
+        yield {
+            "flags": shlex.join(word for each in settings.values() if each for word in each.words),
+            "remove": [
+                command.flag(d) for d, each in settings.items() if not each and command.changed(d)
+            ],
+            "peak": layout.peak,
+            "seconds_per_step": layout.seconds,
+        }

@@ -1,0 +1,25 @@
+"""One process of a rehearsal. The server that they are forked from imports this module once."""
+
+import os
+from pathlib import Path
+
+from megatron_ext.compat.imports import import_megatron
+from megatron_ext.errors import reporting_mistakes
+
+import_megatron(["--device=cpu"])
+
+from megatron_ext.arguments.parsing import read_command  # noqa: E402
+from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES  # noqa: E402
+from megatron_ext.training.run import train  # noqa: E402
+
+
+def run_rank(rank: int, words: list[str], log: Path) -> None:
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    for name in LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_MODE="disabled", OTEL_SDK_DISABLED="true")
+    with reporting_mistakes():
+        train(read_command(words), None, None, None, [])

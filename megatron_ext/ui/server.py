@@ -1,0 +1,47 @@
+"""Serves the page, to this machine alone unless it has a password."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from megatron_ext.errors import UsageError
+from megatron_ext.ui.page import Page
+from megatron_ext.ui.preview import Previewer
+
+_STYLE = ".fixed textarea { font-family: monospace; font-size: 12px; }"
+
+
+def serve(host: str, port: int, root: Path, password: str | None) -> None:
+    access: dict[str, Any]
+    if password:
+        access = {
+            "auth": lambda _, given: secrets.compare_digest(given.encode(), password.encode())
+        }
+    else:  # Another site's name can be made to resolve to this machine.
+        names = Middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost", "127.0.0.1"])
+        access = {"app_kwargs": {"middleware": [names]}}
+    blocks = Page(root, Previewer()).blocks
+    try:
+        blocks.launch(
+            server_name=host,
+            server_port=port,
+            share=False,
+            ssr_mode=False,
+            mcp_server=False,
+            enable_monitoring=False,
+            footer_links=[],
+            # The default theme fetches its fonts from the web.
+            theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+            css=_STYLE,
+            quiet=True,
+            prevent_thread_lock=True,
+            **access,
+        )
+    except OSError as error:
+        raise UsageError(f"cannot listen on {host}:{port}. Choose another --port.") from error
+    print(f"the page is at http://{host}:{port}. Ctrl-C closes it, and runs go on.", flush=True)
+    blocks.block_thread()

@@ -1,0 +1,72 @@
+import shlex
+import subprocess
+
+import pytest
+
+from megatron_ext.errors import UsageError
+from megatron_ext.ui import form, preview, runs
+from megatron_ext.ui.texts import TEXTS
+from tests.harness.checking import judged
+
+NASTY = "a b'; touch $HOME/x #\n$(id)"
+
+
+def words(recipe="tiny", sharding="recipe", extra="", **values):
+    return form.words_of(recipe, form.defaults(recipe) | values, sharding, extra)
+
+
+def test_only_changes_become_flags():
+    assert words() == ["--config=tiny"] and set(form.FIELDS) <= TEXTS.keys()
+    assert words(lr="-1", data_path="1 'a b'", sft=True)[1:] == [
+        "--data-path",
+        "1",
+        "a b",
+        "--sft",
+        "--lr=-1",
+    ]
+
+
+def test_extra_parameters_in_both_forms():
+    as_json = (
+        '{"seed": 7, "bf16": true, "swiglu": false, "profile-ranks": [0, 1], "compile": false}'
+    )
+    assert form.extra_words(as_json) == [
+        "--seed=7",
+        "--bf16",
+        "--profile-ranks",
+        "0",
+        "1",
+        "--no-compile",
+    ]
+    assert form.extra_words("--seed 7 \\\n --save 'a b'") == ["--seed", "7", "--save", "a b"]
+    for wrong in ("{seed: 7}", "--save 'a"):
+        with pytest.raises(UsageError, match="extra parameters"):
+            form.extra_words(wrong)
+
+
+@pytest.mark.parametrize("preset", form.SHARDING)
+def test_each_sharding_preset_passes_the_check(preset):
+    flags = words("llama3-8b", preset, data_path="corpus", world_size="8")
+    findings = judged(shlex.join(flags), base="--skip-files")
+    assert findings.errors == []
+    assert ("--use-distributed-optimizer" in findings.command) == (preset != "zero0")
+
+
+def test_text_stays_text_in_what_is_copied():
+    found = preview._preview(
+        words(extra=shlex.join(["--save", NASTY]), world_size="16"), True, "80"
+    )
+    for script in (found.command, found.slurm):
+        stand_ins = 'srun() { printf "%s\\0" "$@"; }; torchrun() { srun "$@"; }\n'
+        output = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True)
+        assert NASTY in output.stdout.split("\0")
+
+
+def test_a_reused_process_number_is_not_signalled(tmp_path):
+    (tmp_path / "run.json").write_text('{"version": 1, "save": "s", "processes": [[1, "other"]]}')
+    assert runs.Run(tmp_path).living() == [] and runs.Run(tmp_path).state == "ended"
+
+
+def test_another_address_needs_a_password(refusal, monkeypatch):
+    monkeypatch.delenv("MEGATRON_EXT_PASSWORD", raising=False)
+    assert "Set a password" in refusal("ui --host 0.0.0.0")
