@@ -102,10 +102,11 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the cases whose names contain this")
     options, more = parser.parse_known_args()
     import_megatron()
+    from megatron_ext.preflight import rehearsal_rank
     from megatron_ext.preflight.planning.plan import plan
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megatron_ext.training.run", "torch._dynamo"])
+    context.set_forkserver_preload([rehearsal_rank.__name__, *rehearsal_rank.IMPORTED_LATE])
     print("| run | measured, MB | plan | of it, activations | Megatron's formula |")
     print("| --- | --- | --- | --- | --- |")
     for name, (size, flags) in CASES.items():

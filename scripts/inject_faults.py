@@ -28,7 +28,9 @@ PATIENCE_SECONDS = 120
 
 # Forked from a process that has imported Megatron, a rank starts in a fraction of a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["megatron_ext.training.run", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["megatron_ext.preflight.rehearsal_rank", "torch._dynamo", "megatron.core.tokenizers.text"]
+)
 
 
 def _rank(rank: int, flags: list[str], log: Path, most_bytes: int | None) -> None:

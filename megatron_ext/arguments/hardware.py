@@ -38,6 +38,7 @@ _NEED_TE_LAYERS = """
 _NEED_A_PACKAGE = {
     "async_save": "nvidia_resiliency_ext",
     "use_persistent_ckpt_worker": "nvidia_resiliency_ext",
+    "ckpt_assume_constant_structure": "nvidia_resiliency_ext",  # It saves, but cannot resume.
     "enable_ft_package": "nvidia_resiliency_ext",
     "wandb_project": "wandb",
     "use_gigatoken": "gigatoken",

@@ -12,6 +12,8 @@ from megatron_ext.arguments.parsing import read_command  # noqa: E402
 from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES  # noqa: E402
 from megatron_ext.training.run import train  # noqa: E402
 
+IMPORTED_LATE = ["torch._dynamo", "megatron.core.tokenizers.text"]
+
 
 def run_rank(rank: int, words: list[str], log: Path) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

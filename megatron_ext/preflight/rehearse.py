@@ -131,7 +131,7 @@ def _run(words: list[str], processes: int, folder: Path) -> str | None:
     """Returns the end of a failed rank's log."""
     folder.mkdir()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([rehearsal_rank.__name__, "torch._dynamo"])
+    context.set_forkserver_preload([rehearsal_rank.__name__, *rehearsal_rank.IMPORTED_LATE])
     words = [*words, f"--dist-url=file://{folder}/store"]
     logs = {
         context.Process(target=rehearsal_rank.run_rank, args=(rank, words, log), daemon=True): log

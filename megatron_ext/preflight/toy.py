@@ -63,9 +63,9 @@ _OF_THE_REAL_RUN = """
     dataloader_defer_npy_index_mmap phase_transition_iterations override_ckpt_iteration
     profile_ranks hierarchical_context_parallel_sizes cp_comm_type
 """
-_NOT_TRIED = "rampup_batch_size step_batch_size_schedule moe_use_upcycling freeze_all_layers"
-_NEED_A_PIPELINE = """
-    defer_embedding_wgrad_compute wgrad_deferral_limit overlap_param_gather_with_optimizer_step
+_NOT_TRIED = """
+    rampup_batch_size step_batch_size_schedule moe_use_upcycling freeze_all_layers
+    defer_embedding_wgrad_compute wgrad_deferral_limit
 """
 
 
@@ -95,7 +95,9 @@ class Toy:
         self._choose_data(skip_files)
 
     def _leave_out(self, dests: str) -> None:
-        for dest in filter(self.command.changed, dests.split()):
+        for dest in filter(self.command.given, dests.split()):
+            if dest not in _NOT_TRIED.split() and not self.command.changed(dest):
+                continue
             self.untried.append(self.command.spell(dest))
             self.changes[dest] = None
 
@@ -128,7 +130,7 @@ class Toy:
             is_split = self.replicas % 2 == 0 and sizes["expert_model"] == 1
             self.changes["num_distributed_optimizer_instances"] = 2 if is_split else None
         if self.stages == 1:
-            self._leave_out(_NEED_A_PIPELINE)
+            self._leave_out("overlap_param_gather_with_optimizer_step")
 
     def _choose_layers(self) -> None:
         args, changes = self.args, self.changes

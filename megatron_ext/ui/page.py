@@ -2,6 +2,7 @@
 
 import html
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from megatron_ext.ui.texts import LANGUAGES, say
 _FIRST_RECIPE = "tiny"
 _SECONDS_BETWEEN_LOOKS = 2
 _MOST_POINTS = 2000
+_FOLLOW_THE_LOG = "() => document.querySelector('#log textarea')?.scrollBy(0, 1e9)"
 
 
 class Page:
@@ -71,12 +73,13 @@ class Page:
     def _field(self, dest: str) -> Any:
         action, value = form.action_of(dest), form.defaults(_FIRST_RECIPE)[dest]
         sentence = re.split(r"(?<=[a-z]{2}\.)\s", " ".join((action.help or "").split()))[0]
-        shown = html.escape(sentence if len(sentence) < 90 else sentence[:87] + "...")
+        shown = html.escape(textwrap.shorten(sentence, 70, placeholder="..."))
         options = {
             "value": value,
             "info": f"`{action.option_strings[0]}` {shown}",
             "min_width": 210,
         }
+        options["elem_classes"] = "field"
         if action.nargs == 0:
             return self._add(gr.Checkbox, dest, **options)
         if action.choices:
@@ -102,8 +105,8 @@ class Page:
             self.state = self._add(gr.Textbox, "state", interactive=False, elem_id="state")
             self.stop = self._add(gr.Button, "stop", variant="stop", scale=0)
         with gr.Row():
-            axes = {"x": "step", "y": "loss", "color": "split"}
-            self.loss = self._add(gr.LinePlot, "loss", **axes, height=460, elem_id="loss")
+            axes = {"x": "step", "y": "loss", "color": "split", "color_title": ""}
+            self.loss = self._add(gr.LinePlot, "loss", **axes, elem_id="loss")
             self.log = self._output("log", 24, max_lines=24)
 
     def _prompting(self) -> None:
@@ -126,6 +129,7 @@ class Page:
         self.run.change(self._checkpoint_of, self.run, self.checkpoint)
         looks = [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, self.run.change]
         gr.on(looks, self._watch, [self.run, self.language], watched, show_progress="hidden")
+        self.log.change(None, js=_FOLLOW_THE_LOG)
         asked = [self.checkpoint, self.prompt, self.new_tokens]
         self.generate.click(runs.continuation, asked, self.continuation)
 

@@ -12,7 +12,12 @@ from megatron_ext.errors import UsageError
 from megatron_ext.ui.page import Page
 from megatron_ext.ui.preview import Previewer
 
-_STYLE = ".fixed textarea { font-family: monospace; font-size: 12px; }"
+_STYLE = """
+    .fixed textarea { font-family: monospace; font-size: 12px; }
+    #log textarea, #plan textarea { white-space: pre; overflow: auto !important; }
+    .gradio-container { --block-info-text-color: #777; }
+    .field .info-text { min-height: 4.6em; }
+"""
 
 
 def serve(host: str, port: int, root: Path, password: str | None) -> None:

@@ -38,7 +38,7 @@ def serving(folder, **environment):
 def page(tmp_path):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1500, "height": 1000})
+        page = browser.new_page(viewport={"width": 1500, "height": 1150})
         page.set_default_timeout(120_000)
         page.outside = []
 
@@ -58,6 +58,7 @@ def page(tmp_path):
 
 def picture(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
+        page.evaluate("scrollTo(0, 0)")
         page.wait_for_timeout(1000)
         page.screenshot(path=f"{folder}/{name}.png")
 

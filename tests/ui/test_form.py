@@ -54,7 +54,9 @@ def test_each_sharding_preset_passes_the_check(preset):
 
 def test_text_stays_text_in_what_is_copied():
     found = preview._preview(
-        words(extra=shlex.join(["--save", NASTY]), world_size="16"), True, "80"
+        words(extra=shlex.join(["--save", NASTY]), world_size="16", global_batch_size="64"),
+        True,
+        "80",
     )
     for script in (found.command, found.slurm):
         stand_ins = 'srun() { printf "%s\\0" "$@"; }; torchrun() { srun "$@"; }\n'

@@ -43,6 +43,11 @@ class Activations:
         """The residual stream between two layers."""
         return self._own_tokens * self.config.hidden_size * self.element
 
+    @property
+    def gathered(self) -> float:
+        """Sequence parallelism keeps one buffer for a linear's whole input."""
+        return self.stream * self._ranks if self.config.sequence_parallel else 0
+
     def _split(self, width: float) -> float:
         return self.tokens * width / self._ranks * self.element
 
@@ -160,6 +165,7 @@ class Activations:
             logits = self.tokens * words
             return kept + logits * FLOAT, logits * self.element + self.table
         whole = self.tokens * self.config.hidden_size * self.element
+        kept += whole - self.stream  # The loss keeps its input for all tokens.
         tile = tile_tokens(int(self.tokens), words, self.device) * words
         scratch = 0 if self.is_compiled else 3 * FLOAT + 1
         return kept + whole + self.table, tile * (self.element + scratch)

@@ -11,6 +11,8 @@ from megatron_ext.models.layers import layers_of_stage
 from megatron_ext.preflight.planning.activations import FLOAT, Activations
 from megatron_ext.preflight.planning.inventory import Inventory, Weight
 
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -98,7 +100,7 @@ class Job:
         moments = [args.exp_avg_dtype, args.exp_avg_sq_dtype][
             : 2 if args.optimizer == "adam" else 1
         ]
-        size = sum(dtype.itemsize for dtype in moments + [args.main_params_dtype] * is_half)
+        size = sum(_BYTES[dtype] for dtype in moments + [args.main_params_dtype] * is_half)
         size += FLOAT * (gradient < FLOAT and not args.use_precision_aware_optimizer)
         kept = 1 - args.optimizer_offload_fraction if args.optimizer_cpu_offload else 1
         return size * kept + FLOAT * bool(args.ema_decay)
@@ -115,7 +117,7 @@ class Job:
         runs = [sizes.layers(chunk) for chunk in chunks]
         each = sum(kept for kept, _ in runs) / virtual + sizes.stream * (rank > 0)
         depth, _ = sizes.layers([config.num_layers - 1])
-        kept = in_flight * each + depths * (depth + 6 * sizes.stream)
+        kept = in_flight * each + depths * (depth + 6 * sizes.stream) + sizes.gathered
         working = max(needed for _, needed in runs)
         is_tied = bool(self.inventory.tied) and rank == later == 0
         if later == 0:

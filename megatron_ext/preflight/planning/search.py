@@ -89,9 +89,6 @@ def _in_layout(job: Job, choice: dict[str, Any]) -> Job:
         num_layers_in_first_pipeline_stage=choice["decoder_first_pipeline_num_layers"],
         num_layers_in_last_pipeline_stage=choice["decoder_last_pipeline_num_layers"],
         virtual_pipeline_model_parallel_size=None,
-        pipeline_model_parallel_layout=None,
-        account_for_embedding_in_pipeline_split=False,
-        account_for_loss_in_pipeline_split=False,
     )
     sizes = dataclasses.replace(job.sizes, config=config, batch=choice["micro_batch_size"])
     return dataclasses.replace(job, sizes=sizes)
