@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ MANIFEST_VERSION = 1
 TRACKER = "latest_checkpointed_iteration.txt"
 LATEST_STATE = "latest_train_state.pt"
 
+_STEP_NAME = re.compile("iter_([0-9]{7}|[1-9][0-9]{7,})")
 _ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
 
 
@@ -56,7 +58,7 @@ def step_folder(root: str | Path, step: int) -> Path:
 
 def steps_in(root: str | Path) -> dict[int, Path]:
     """The oldest first."""
-    folders = (path for path in Path(root).glob("iter_*") if re.fullmatch(r"iter_\d+", path.name))
+    folders = (path for path in Path(root).glob("iter_*") if _STEP_NAME.fullmatch(path.name))
     return dict(sorted((int(path.name[5:]), path) for path in folders if path.is_dir()))
 
 
@@ -106,10 +108,28 @@ def tracked_step(root: str | Path) -> int | None:
     return int(text)
 
 
+def _step_of_latest_state(root: str) -> int | None:
+    """The step that Megatron would choose. Its file is a copy of one in that step's folder."""
+    with suppress(OSError):
+        latest = Path(root, LATEST_STATE).read_bytes()
+        for step, folder in reversed(steps_in(root).items()):
+            if (own := folder / "train_state.pt").is_file() and own.read_bytes() == latest:
+                return step
+    return None
+
+
 def step_to_load(root: str, asked: int | None, notices: list[str]) -> int | None:
     """`None` leaves the choice to Megatron, which ignores the tracker file where it can."""
-    if "://" in root or not (wanted := asked or tracked_step(root)):
+    if "://" in root:
         return asked
+    if not (wanted := asked or tracked_step(root)):
+        if not (wanted := _step_of_latest_state(root)):
+            return asked
+        if Path(root, TRACKER).exists():  # It says release or 0, which --ckpt-step cannot.
+            raise UsageError(
+                f"{Path(root, LATEST_STATE)} names step {wanted}, and Megatron goes by it. "
+                f"To go back to what {TRACKER} names, delete {LATEST_STATE}."
+            )
     steps, folder = steps_in(root), step_folder(root, wanted)
     if wanted not in steps:
         present = ", ".join(path.name for path in list(steps.values())[-5:])

@@ -4,7 +4,7 @@ import os
 
 from megatron.training.checkpointing import checkpoint_exists
 
-from megatron_ext.arguments.checkpoint_folders import step_to_load
+from megatron_ext.arguments.checkpoint_folders import TRACKER, step_to_load, steps_in
 from megatron_ext.arguments.command import Command
 from megatron_ext.errors import collecting
 
@@ -25,6 +25,11 @@ def resume_if_saved(command: Command) -> None:
         command.notices.append(f"--auto-resume continues the run in {args.save}.")
         args.load, args.finetune, args.ckpt_step = args.save, False, None
         args.no_load_optim, args.no_load_rng = args.no_save_optim, args.no_save_rng
+    elif (steps := steps_in(args.save)) and not checkpoint_exists(args.save):
+        command.notices.append(
+            f"WARNING: {args.save} has no {TRACKER}, so --auto-resume starts over. To go on from "
+            f"step {max(steps)}, write that number into the file."
+        )
 
 
 def settle_step(command: Command) -> None:

@@ -8,13 +8,24 @@ from megatron_ext.data.inspection import printable
 
 
 def holds_checkpoints(path: str) -> bool:
-    return bool(folders.steps_in(path)) or Path(path, folders.TRACKER).exists()
+    return bool(_checkpoints_in(path)) or Path(path, folders.TRACKER).exists()
+
+
+def _checkpoints_in(root: str) -> list[Path]:
+    if (path := Path(root).absolute()) in folders.steps_in(path.parent).values():
+        return [path]
+    steps = list(folders.steps_in(root).values())
+    has_run = steps or Path(root, folders.TRACKER).exists()
+    return [*Path(root).glob("release"), *steps] if has_run else []
 
 
 def show_checkpoints(root: str) -> None:
     print(printable(root))
-    for folder in [*Path(root).glob("release"), *folders.steps_in(root).values()]:
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    for folder in _checkpoints_in(root):
+        try:
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        except FileNotFoundError:  # A running job has just deleted it.
+            continue
         facts = [f"TORN: {reason}" if (reason := folders.flaw(folder)) else "whole"]
         with suppress(ValueError):
             if manifest := folders.read_manifest(folder):

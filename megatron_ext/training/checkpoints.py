@@ -135,6 +135,16 @@ def _require_no_checkpoint(command: Command, dest: str) -> None:
 def mismatches(
     command: Command, config: PretrainConfigContainer, checkpoint: Checkpoint
 ) -> Iterator[str]:
+    args = command.args
+    for problem in _mismatches(command, config, checkpoint):
+        if args.auto_resume and args.load == args.save and "--no-load-optim" in problem:
+            problem += f" --auto-resume overrides that flag: use --load {args.save} this once."
+        yield problem
+
+
+def _mismatches(
+    command: Command, config: PretrainConfigContainer, checkpoint: Checkpoint
+) -> Iterator[str]:
     if getattr(checkpoint.args, "use_legacy_models", False):
         yield (
             f"{checkpoint.folder} holds a legacy model, whose weights have other names. Convert it "

@@ -30,7 +30,7 @@ def length_from_epochs(command: Command, own_datasets: bool) -> Iterator[str]:
         yield "--train-epochs needs data whose size is known. Give --train-iters."
     elif not command.opens_files:
         command.notices.append("--skip-files: the run's length is not known.")
-    elif args.seq_length:
+    elif args.seq_length or args.encoder_seq_length:
         try:
             samples = max(1, int(args.train_epochs * _samples_in_one_pass(command)))
             command.notices.append(f"{args.train_epochs:g} epochs are {samples:,} samples.")
@@ -52,4 +52,4 @@ def _samples_in_one_pass(command: Command) -> float:
         shares = parse_and_normalize_split(args.split or "969,30,1")
         span = convert_split_vector_to_split_matrix(shares)[0] or (0, 0)
     ranges = (Corpus(prefix).token_range(span) for prefix in blends.tidy(blend, [])[0])
-    return sum(end - start for start, end in ranges) / args.seq_length
+    return sum(end - start for start, end in ranges) / (args.seq_length or args.encoder_seq_length)

@@ -23,35 +23,45 @@ class Heartbeat(Callback):
         self.seconds, self.rank, self.way_on = seconds, rank, way_on
         self.deadline: float | None = None
         self.step, self.is_over = 0, threading.Event()
+        self.allowed = seconds
+        self.state: Any = None
+        self.lock = threading.RLock()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._watch, name="heartbeat", daemon=True).start()
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self.is_over.set()
-        faulthandler.cancel_dump_traceback_later()
+        with self.lock:
+            self.is_over.set()
+            faulthandler.cancel_dump_traceback_later()
 
-    def _beat(self, context: CallbackContext, at_least: float = 0) -> None:
-        seconds = max(self.seconds, at_least)
-        self.step, self.deadline = context.train_state.iteration, time.monotonic() + seconds
-        # This one also fires while a call that is stuck holds the interpreter's lock.
-        late = seconds + _SECONDS_FOR_THE_LOCK
-        faulthandler.dump_traceback_later(late, exit=True, file=_STANDARD_ERROR)
+    def _beat(self, state: Any, seconds: float) -> None:
+        with self.lock:
+            if self.is_over.is_set():
+                return
+            self.allowed, self.deadline = seconds, time.monotonic() + seconds
+            self.step, self.state = state.iteration, state
+            # This one also fires while a call that is stuck holds the interpreter's lock.
+            late = seconds + _SECONDS_FOR_THE_LOCK
+            faulthandler.dump_traceback_later(late, exit=True, file=_STANDARD_ERROR)
 
     def on_train_start(self, context: CallbackContext) -> None:
-        self._beat(context, FIRST_STEP_SECONDS)
+        self._beat(context.train_state, max(self.seconds, FIRST_STEP_SECONDS))
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        self._beat(context)
+        self._beat(context.train_state, self.seconds)
 
-    on_eval_end = on_checkpoint_saved = on_train_step_end
+    on_eval_step_end = on_test_step_end = on_eval_end = on_checkpoint_saved = on_train_step_end
 
     def _watch(self) -> None:
         while not self.is_over.wait(min(1.0, self.seconds / 4)):
+            with self.lock:
+                if self.state and self.state.iteration != self.step:  # A skipped step has no event.
+                    self._beat(self.state, self.allowed)
             if self.deadline and time.monotonic() > self.deadline:
                 message = (
-                    f"rank {self.rank}: error: no step has completed for {self.seconds:g} s "
+                    f"rank {self.rank}: error: no step has completed for {self.allowed:g} s "
                     f"(--heartbeat-timeout), near step {self.step + 1}. A rank that shows no stack "
                     f"is stopped or gone. {self.way_on()}\n"
                 )

@@ -14,8 +14,13 @@ from megatron_ext.errors import UsageError
 @contextmanager
 def only_writer(folder: str, notices: list[str]) -> Iterator[None]:
     """The system drops the lock when its process ends, however it ends, and no fork inherits it."""
-    os.makedirs(folder, exist_ok=True)
-    with Path(folder, ".lock").open("a+b", buffering=0) as file:
+    path = Path(folder, ".lock")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        file = path.open("a+b", buffering=0)
+    except OSError as error:
+        raise UsageError(f"--save {folder}: cannot open {path}: {error.strerror}.") from error
+    with file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             file.truncate(0)

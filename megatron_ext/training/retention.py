@@ -6,13 +6,14 @@ from pathlib import Path
 
 from megatron_ext.arguments.checkpoint_folders import Manifest, flaw, read_manifest, steps_in
 from megatron_ext.arguments.run_options import RetentionOptions
+from megatron_ext.errors import UsageError
 
 
 def own_checkpoints(root: Path, run: str, newest: int) -> dict[int, Manifest]:
     """The whole ones of this run. A link is someone's choice, and is left alone."""
     own: dict[int, Manifest] = {}
     for step, folder in steps_in(root).items():
-        with suppress(ValueError):
+        with suppress(ValueError, UsageError):  # Damaged, or of a newer version.
             manifest = read_manifest(folder)
             if manifest and manifest.run == run and step <= newest and not folder.is_symlink():
                 own |= {} if flaw(folder) else {step: manifest}

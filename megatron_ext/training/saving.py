@@ -4,6 +4,7 @@ Megatron saves into a hidden folder. One rename then publishes the step, another
 to it, and only after that is anything deleted.
 """
 
+import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -47,7 +48,9 @@ class Saver(Callback):
         self.root = Path(save) if is_plain else None
         self.retain_interval = config.checkpoint.save_retain_interval
         self.checkpoint = config.checkpoint
-        manifest = folders.read_manifest(resumed) if resumed else None
+        # Two runs that branch from one checkpoint must not take each other's steps for their own.
+        is_in_place = resumed and self.root and resumed.parent.resolve() == self.root.resolve()
+        manifest = folders.read_manifest(resumed) if resumed and is_in_place else None
         self.run = manifest.run if manifest else secrets.token_hex(8)
         self.newest = resumed
 
@@ -96,29 +99,32 @@ class Saver(Callback):
         for path in [*paths, draft]:
             sync(path)
 
-        self._make_room(target)
+        passed = self._passed(root, step)
+        if step in passed:
+            target.rename(staging / f"old_{step}")  # It goes once the new one stands.
+        elif os.path.lexists(target):
+            _set_aside(target, "was in the way")
         draft.rename(target)
         sync(root)
         write_atomically(root / folders.TRACKER, str(step).encode())
         write_atomically(root / folders.LATEST_STATE, (target / "train_state.pt").read_bytes())
         sync(root)
         print(f"  successfully saved checkpoint from iteration {step:7d} to {root}", flush=True)
+        for old in sorted(passed - {step}):  # Retention would count them, and a fallback load them.
+            _set_aside(folders.step_folder(root, old), "is from before the step back")
         self._delete_expired(root, step)
         if self.checkpoint.async_save:  # Later saves may be under way in it.
-            shutil.rmtree(staging / f"state_{step}", ignore_errors=True)
+            for name in (f"state_{step}", f"old_{step}"):
+                shutil.rmtree(staging / name, ignore_errors=True)
         else:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def _make_room(self, target: Path) -> None:
-        """After a step back, this run's own later steps are replaced. Any other is set aside."""
-        if not target.exists():
-            return
-        step = int(target.name.removeprefix("iter_"))
-        if step in retention.own_checkpoints(target.parent, self.run, step):
-            _delete(target)
-        else:
-            aside = target.with_name(f"replaced_{target.name}_{secrets.token_hex(2)}")
-            print_notices([f"{target} was in the way, and is now {target.rename(aside).name}."])
+    def _passed(self, root: Path, step: int) -> set[int]:
+        """This run's steps from before a step back, which it has now reached or passed again."""
+        steps = folders.steps_in(root)
+        last = next((n for n in steps if self.newest and steps[n].name == self.newest.name), step)
+        later = {n for n in steps if last < n <= step}
+        return later and later & retention.own_checkpoints(root, self.run, step).keys()
 
     def _delete_expired(self, root: Path, newest: int) -> None:
         if not (self.retain_interval or self.options != RetentionOptions()):
@@ -150,6 +156,11 @@ class Saver(Callback):
         if not self.newest:
             return "The run has no checkpoint yet."
         return f"{self.newest} is intact, and --auto-resume continues from it."
+
+
+def _set_aside(folder: Path, why: str) -> None:
+    aside = folder.rename(folder.with_name(f"replaced_{folder.name}_{secrets.token_hex(2)}"))
+    print_notices([f"{folder} {why}, and is now {aside.name}."])
 
 
 def _delete(folder: Path) -> None:

@@ -16,6 +16,13 @@ class Scores(Callback):
         self.step: int | None = None
         self.latest: dict[str, float] = {}
 
+    def on_train_start(self, context: CallbackContext) -> None:
+        if self.required and not context.train_state.do_valid:
+            raise SharedUsageError(
+                "--patience and --keep-best-checkpoints need validation data, and there is none. "
+                "Check --split, or give --valid-data-path."
+            )
+
     def on_eval_end(self, context: CallbackContext) -> None:
         found: list[Any] = [{name: float(v) for name, v in context.total_loss_dict.items()}]
         dist.broadcast_object_list(found, dist.get_world_size() - 1)  # It has the last stage.

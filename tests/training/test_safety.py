@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.training.callbacks import Callback
 
-from megatron_ext.arguments.checkpoint_folders import MANIFEST, TRACKER, steps_in
+from megatron_ext.arguments.checkpoint_folders import MANIFEST, TRACKER, step_to_load, steps_in
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.cli import main
 from megatron_ext.data.corpus import Corpus
+from megatron_ext.training.heartbeat import Heartbeat
 from megatron_ext.training.metrics_file import read_metrics, series
 from megatron_ext.training.retention import expired
 from tests.harness.checking import judged
@@ -69,9 +72,58 @@ def test_editing_the_tracker_rolls_back(copy, whole, flags, refusal):
     assert train(flags, f"--save {copy} --load {copy}").losses == whole[1].losses[2:]
     assert series(read_metrics(copy), "train", "loss")[0] == [1, 2, 3, 6]
     assert not any(copy.glob("replaced*"))
-    for text, expected in [("3", "iter_0000003 does not exist"), ("iter_2", "number alone")]:
+    for text, expected in [
+        ("3", "iter_0000003 does not exist"),
+        ("iter_2", "number alone"),
+        ("release", "delete latest_train_state.pt"),
+    ]:
         (copy / TRACKER).write_text(text)
         assert expected in refusal(f"train {TINY} {flags} --load {copy}")
+
+
+def test_steps_left_behind_by_a_rollback_do_not_count_for_retention(copy, flags):
+    (copy / TRACKER).write_text("2")
+    train(flags, f"--save {copy} --auto-resume --save-interval 6 --keep-last-checkpoints 2")
+    assert list(steps_in(copy)) == [2, 6]
+    assert [path.name[:-5] for path in copy.glob("replaced*")] == ["replaced_iter_0000004"]
+
+
+def test_a_branch_deletes_nothing_of_its_sibling(copy, whole, flags):
+    (copy / "iter_0000002" / MANIFEST).write_text(json.dumps({"version": 2}))
+    train(flags, f"--load {whole[0]} --ckpt-step 4 --save {copy} --keep-last-checkpoints 1")
+    assert list(steps_in(copy)) == [2, 4, 6] and any(copy.glob("replaced_iter_0000006*"))
+
+
+def test_a_lost_tracker(copy, flags, capsys):
+    (copy / TRACKER).unlink()
+    os.truncate(copy / "iter_0000006/__0_0.distcp", 5000)
+    assert step_to_load(str(copy), None, []) == 4
+    main(["inspect", f"{copy}/iter_0000006"])
+    assert "TORN" in capsys.readouterr().out
+    (copy / "latest_train_state.pt").unlink()
+    notices = judged(f"{flags} --save {copy} --auto-resume", base=TINY).notices
+    assert "starts over. To go on from step 6" in " ".join(notices)
+
+
+def test_auto_resume_says_how_to_drop_the_optimizer(copy, flags, refusal):
+    more = f"--save {copy} --auto-resume --no-load-optim --optimizer sgd"
+    assert "--auto-resume overrides" in refusal(f"train {TINY} {flags} {more}")
+
+
+def test_judging_needs_validation_data(flags, refusal):
+    assert "need validation data" in refusal(
+        f"train {TINY} {flags} --split 100,0,0 --eval-interval 2 --patience 1"
+    )
+
+
+def test_skipped_steps_count_as_heartbeats():
+    context = SimpleNamespace(train_state=SimpleNamespace(iteration=0))
+    with Heartbeat(600, 0, str) as heartbeat:
+        heartbeat.on_train_step_end(context)
+        first, context.train_state.iteration = heartbeat.deadline, 7
+        for _ in range(300):
+            time.sleep(0.1 * (heartbeat.deadline == first))
+        assert heartbeat.deadline > first
 
 
 def test_callbacks_get_the_state_of_the_loaded_step(flags, tmp_path):
