@@ -85,6 +85,11 @@ def export_model(root: Path, target: Path, options: ExportOptions) -> str:
             notices.append(f"{target} gets no tokenizer: {reason}.")
         elif (template := getattr(model, "chat_template", None)) and Path(template).is_file():
             (draft / "chat_template.jinja").write_text(read_text(template), "utf-8")
+        elif template:
+            notices.append(
+                f"the run's --chat-template {template} is gone. Copy it to "
+                f"{target / 'chat_template.jinja'}."
+            )
         write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
     print_notices(notices)
     return family.architecture

@@ -111,6 +111,7 @@ def _messages(row: Any, place: str) -> tuple[Messages, bool]:
             f'{place}: a row needs "prompt" and "response", or "messages" of "role" and "content", '
             "all of them text."
         )
+    messages = [message | {"role": _role(message["role"])} for message in messages]
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise UsageError(f'{place}: no message after the first has the role "assistant".')
     try:
@@ -118,6 +119,12 @@ def _messages(row: Any, place: str) -> tuple[Messages, bool]:
     except UnicodeEncodeError as error:
         raise UsageError(f"{place} is not valid Unicode.") from error
     return messages, is_pair
+
+
+def _role(given: str) -> str:
+    """A template would write "Assistant" as it is, and that turn would get no loss."""
+    usual = given.strip().casefold()
+    return usual if usual in ("system", "user", "assistant", "tool") else given
 
 
 def _templated(template: ChatTemplate, messages: Messages, place: str) -> Example:
@@ -141,4 +148,6 @@ def _templated(template: ChatTemplate, messages: Messages, place: str) -> Exampl
             is_answer |= (ends > first) & (starts < cursor)
         elif found >= 0:  # The template rewrites earlier turns: the content, and the token after.
             is_answer |= (ends > found) & (starts <= cursor)
+    if not is_answer.any():
+        raise UsageError(f"{place}: the chat template writes no answer. See --chat-template.")
     return Example(np.array(encoded["input_ids"], np.int32), is_answer)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from megatron_ext.errors import UsageError
 _TEXT_NAMES = ("text", "sentence", "review", "content")
 _LABEL_NAMES = ("label", "class", "category", "sentiment", "target")
 _MOST_PROBLEMS = 10
+# A cell in quotes can have line breaks. It has no tab, so stray quotes cannot join two rows.
+_TAB_CELL = r'(?:"(?:[^"\t]|"")*+"(?![^\t\n])|[^\t\n]*)'
+_TAB_ROW = re.compile(rf"({_TAB_CELL}(?:\t{_TAB_CELL})*)\n?")
 
 Line = tuple[str, list[str]]
 """Where a row is, and its cells."""
@@ -84,8 +88,10 @@ def _split(path: str, text: str, delimiter: str) -> list[Line]:
     """The rows that are not empty. In tab-separated text, a stray quote is only a quote."""
     lines: list[Line] = []
     if delimiter == "\t":
-        for number, line in numbered_lines(text):
-            lines.append((f"{path}, line {number}", [_unquoted(c) for c in line.split("\t")]))
+        number = 1
+        for row in _TAB_ROW.findall(text):
+            lines.append((f"{path}, line {number}", [_unquoted(c) for c in row.split("\t")]))
+            number += row.count("\n") + 1
     else:
         reader, number = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
         try:
@@ -131,13 +137,14 @@ def _from_table(
 ) -> Iterator[Line]:
     lines = _split(path, text, _delimiter(path, text, classes))
     is_wide = sum(_filled(cells) > 1 for _, cells in lines) * 2 >= len(lines)
-    has_title = is_wide and len(lines) > 1 and _filled(lines[0][1]) == 1
-    lines = lines[has_title:]
+    chosen = [name.casefold() for name in (options.text_column, options.label_column) if name]
+    known = {*_TEXT_NAMES, *_LABEL_NAMES, *(name for name in chosen if not name.isdecimal())}
+    if is_wide and len(lines) > 1 and _filled(lines[0][1]) == 1:
+        is_only_column = classes is None and "".join(lines[0][1]).strip().casefold() in known
+        lines = lines if is_only_column else lines[1:]  # Otherwise it is a title.
     if not lines:
         return
     names = [cell.strip().casefold() for cell in lines[0][1]]
-    chosen = [name.casefold() for name in (options.text_column, options.label_column) if name]
-    known = {*_TEXT_NAMES, *_LABEL_NAMES, *(name for name in chosen if not name.isdecimal())}
     has_label = classes and any(classes.get(name) is not None for name in names)
     has_header = bool(known & set(names)) and not has_label
     width = max(number for number, name in enumerate(names, 1) if name)
@@ -156,8 +163,22 @@ def _from_table(
     words = column(options.text_column, _TEXT_NAMES, 1 if label == 0 and width > 1 else 0)
     if classes and label == words:
         raise UsageError(f"{lines[0][0]} needs a text and a label, with a tab or a comma between.")
-    for place, cells in lines[has_header:]:
+    rows = [(place, cells + [""] * width) for place, cells in lines[has_header:]]
+    for place, cells in rows:
         if _filled(cells[width:]):
             raise UsageError(f"{place} has more cells than the first row. Put its text in quotes.")
-        cells = cells + [""] * width
-        yield place, [cells[words], cells[label]]
+    if not (options.text_column or (has_header and names[words] in _TEXT_NAMES)):
+        _require_most_text(
+            path, rows, words, [n for n in range(width) if not classes or n != label]
+        )
+    yield from ((place, [cells[words], cells[label]]) for place, cells in rows)
+
+
+def _require_most_text(path: str, rows: list[Line], guess: int, columns: list[int]) -> None:
+    """The first column often has ids, from which a classifier would learn nothing."""
+    sizes = {number: sum(len(cells[number]) for _, cells in rows) for number in columns}
+    if sizes[longest := max(columns, key=sizes.__getitem__)] > sizes[guess]:
+        raise UsageError(
+            f"{path}: no column is named text, and column {longest + 1} has more text than column "
+            f"{guess + 1}. Choose one, as in --text-column {longest + 1}."
+        )

@@ -80,7 +80,7 @@ def load_peft_adapter(models: list[Any], folder: str, rank: int, layers: int) ->
     matrices = {}
     for name in (name for name in tensors if name.endswith("lora_A.weight")):
         (layer, parts), up = peft_config.place_of(name), tensors.get(name.replace("_A.", "_B."))
-        if up is None or layer >= layers:
+        if up is None or layer >= layers or up.shape[-1] % rank:
             raise UsageError(f"--lora-load: {name} does not fit this model.")
         for part, rows in zip(parts, up.chunk(len(parts)), strict=True):
             # An export gives each part of a fused linear some of its ranks.

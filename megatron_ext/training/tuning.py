@@ -26,16 +26,31 @@ def open_tuning_files(
     with collecting(problems):
         _settle_base(command, loaded)
     with collecting(problems):
-        if args.use_ema and loaded:
+        if args.use_ema and loaded and loaded.is_resumed and not args.skip_train:
+            command.notices.append(
+                "--use-ema applies only to a run's start, and this one resumes from its own "
+                "weights. To start a new run from the average, add --finetune."
+            )
+        elif args.use_ema and loaded:
             ema.average_in(loaded.folder)
         if args.ema_decay and args.ema_seed_checkpoint and not (loaded and loaded.is_resumed):
             ema.seed_folder(args.ema_seed_checkpoint)
     with collecting(problems):
         if config.offline_distillation:
             problems += distillation.distillation_problems(config)
+    is_teacher = args.logits_save_directory and args.freeze_all_layers
+    if is_teacher and args.save and any(map(_is_step, Path(args.save).glob("*"))):
+        problems.append(
+            f"{command.spell('save')} holds a model, whose latest step the teacher's progress "
+            "would overwrite. Leave --save out."
+        )
     with collecting(problems):
         if args.sft and not args.mock_data:
             sft_samples(command)
+
+
+def _is_step(path: Path) -> bool:
+    return path.name == "release" or path.name.startswith("iter_")
 
 
 def _settle_base(command: Command, loaded: Checkpoint | None) -> None:
@@ -52,6 +67,11 @@ def _settle_base(command: Command, loaded: Checkpoint | None) -> None:
     if args.lora_load and not is_first_start and not loaded.is_resumed:
         raise UsageError(f"--lora-load and {loaded.folder} both have adapters. Keep one.")
     if add_ons.has_frozen_base(args):
+        if args.use_ema and is_first_start:  # Every later load would take the plain weights.
+            raise UsageError(
+                "--use-ema: an average cannot be the frozen model. Make it a checkpoint first, "
+                "with export-hf --use-ema and import-hf."
+            )
         base = loaded.base or loaded.folder
         if args.save and Path(args.save).resolve() == base.parent.resolve():
             raise UsageError(f"{command.spell('save')} holds the frozen model. Choose another.")

@@ -60,6 +60,18 @@ def test_the_average_is_used_when_asked_for(more, imported, corpus, tmp_path, re
     assert "has no average" in refusal(f"generate --load {base} --prompt a --use-ema")
 
 
+def test_a_run_that_starts_from_an_average(imported, corpus, tmp_path, refusal):
+    data = f"--data-path {corpus}"
+    tune(imported("gpt2")[1], data, f"--ema-decay 0.5 --save {tmp_path}/a")
+    flags = f"{data} --use-ema --save {tmp_path}/b --save-interval 2"
+    whole = tune(tmp_path / "a", flags)
+    again = tune(tmp_path / "a", flags, f"--load {tmp_path}/b --ckpt-step 2 --save {tmp_path}/c")
+    assert again.losses == whole.losses[2:]
+    assert "cannot be the frozen model" in refusal(
+        f"train {TUNING} {data} --pretrained-checkpoint {tmp_path}/a --use-ema --lora-rank 2"
+    )
+
+
 def test_a_seed_is_where_the_average_starts(imported, corpus, tmp_path):
     base = imported("gpt2")[1]
     flags = f"--ema-decay 0.5 --ema-start-step 2 --ema-seed-checkpoint {base} --save {tmp_path}"
@@ -67,6 +79,16 @@ def test_a_seed_is_where_the_average_starts(imported, corpus, tmp_path):
     name = "decoder.layers.1.mlp.linear_fc1.weight"
     expected = (weights(base / "release")[name] + weights(tmp_path / "iter_0000003")[name]) / 2
     assert np.allclose(averages(tmp_path, 3)[name], expected, atol=1e-6)
+
+
+def test_a_teacher_leaves_its_model_alone(imported, corpus, tmp_path, refusal):
+    base = imported("gpt2")[1]
+    dump = f"--freeze-all-layers --logits-save-dir {tmp_path} --logits-save-top-k 4 --save {base}"
+    assert "would overwrite" in refusal(
+        f"train {TUNING} --data-path {corpus} --pretrained-checkpoint {base} {dump}"
+    )
+    for _ in range(2):  # Its own progress is no model.
+        tune(base, f"--data-path {corpus}", dump, f"--save {tmp_path}/progress")
 
 
 def test_the_distillation_loss_and_its_gradient(imported, corpus, tmp_path, ranks, refusal):

@@ -63,11 +63,24 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, delimiter):
         ("a,good\nb,c,bad\n", "line 2 has more cells"),
         ('a,good\n"b,bad\n', "line 2: its quotes"),
         ("", "has no rows"),
+        ("id,tweet,label\n1,a fine film,good\n", "--text-column 2"),
+        ("1,a fine film,good\n2,a dull one,bad\n", "--text-column 2"),
+        ('"a\nb"\tgood\nc\tso-so\n', "line 3: unknown label"),
     ],
 )
 def test_a_bad_row_names_its_line(content, expected, tmp_path):
     with pytest.raises(UsageError, match=expected):
         read(tmp_path, content)
+
+
+def test_only_a_quoted_cell_joins_tab_separated_lines(tmp_path):
+    found = read(tmp_path, '"a\nb"\t1\n"c\t0\nd"\t1\n')
+    assert found == [Row("a\nb", 1), Row('"c', 0), Row('d"', 1)]
+
+
+def test_a_lone_header_is_no_title(tmp_path):
+    with pytest.raises(UsageError, match="line 2 has more cells"):
+        read(tmp_path, "text\nwell made, but dull\nvery slow, yet fine\n", classes=None)
 
 
 def test_the_measures():

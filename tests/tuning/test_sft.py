@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ext.data.conversations import Example
+from megatron_ext.data.conversations import Example, _messages
 from megatron_ext.data.packing import Epochs, PackedSamples, truncated
 from megatron_ext.finetuning.rouge import rouge
 from megatron_ext.training.metrics_file import read_metrics, series
@@ -21,6 +21,7 @@ TEMPLATE = (
     "END{% else %}{{ m.content }};{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+UNPADDED = "--padded-vocab-size 259"  # Rows of padding would take part in the softmax.
 CHATS = [
     [("user", "hi"), ("assistant", "yes")],
     [("system", "be"), ("user", "a"), ("assistant", "a"), ("user", "b"), ("assistant", "cc")],
@@ -65,18 +66,21 @@ def test_the_loss_is_transformers_packed_or_not(case, imported, chats):
     expected = their_loss(
         source, [(each["input_ids"], each["assistant_masks"]) for each in encoded]
     )
-    packed = tune(base, chats, "--global-batch-size 2")
-    unpacked = tune(base, chats, "--no-sft-packing")
+    packed = tune(base, chats, UNPADDED, "--global-batch-size 2")
+    unpacked = tune(base, chats, UNPADDED, "--no-sft-packing")
     assert packed.losses[0] == pytest.approx(expected, abs=1e-4)
     assert largest_difference(packed, unpacked) < 1e-3
 
 
 def test_pairs_need_no_template(imported, tmp_path):
     source, base = imported("gpt2")
-    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "ab ", "completion": "cd"}])
-    ids = transformers.AutoTokenizer.from_pretrained(source).encode("ab cd<eos>")
-    expected = their_loss(source, [(ids, [0, 0, 0, 1, 1, 1])])
-    assert tune(base, f"--sft --data-path {path}").losses[0] == pytest.approx(expected, abs=1e-4)
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "ab", "completion": " cd"}])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    ids, tokenizer.chat_template = tokenizer.encode("ab cd<eos>"), None
+    tokenizer.save_pretrained(tmp_path / "plain")
+    expected = their_loss(source, [(ids, [0, 0, 0, 1, 1, 1, 1])])
+    record = tune(base, f"--sft --data-path {path} --tokenizer-model {tmp_path}/plain", UNPADDED)
+    assert record.losses[0] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["tensor-model", "pipeline-model", "context"])
@@ -86,15 +90,20 @@ def test_two_ranks_match_one(kind, imported, chats, ranks):
     assert largest_difference(record, tune(base, chats)) < 1e-3
 
 
-def test_generated_answers_are_scored(imported, tmp_path):
+def test_generated_answers_are_scored(imported, chats, tmp_path):
     rows = [{"prompt": "a", "response": "b c"}, {"prompt": "d", "response": "e f"}]
     path = write_rows(tmp_path / "a.jsonl", rows * 2)
     flags = (
         "--predict-with-generate --split 1,1,0 --eval-iters 1 --eval-interval 30 --train-iters 30"
     )
     base, record = imported("llama")[1], f"--metrics-file {tmp_path}/m"
-    tune(base, f"--sft --data-path {path} --lora-rank 8 --lr 3e-2", flags, record)
+    tune(base, chats, f"--data-path {path} --lora-rank 8 --lr 3e-2", flags, record)
     assert series(read_metrics(tmp_path / "m"), "validation", "rouge-2") == ([30], [1.0])
+
+
+def test_roles_in_another_letter_case():
+    row = {"messages": [each | {"role": each["role"].title()} for each in MESSAGES[1]]}
+    assert _messages(row, "")[0] == MESSAGES[1]
 
 
 def test_rouge():
@@ -142,3 +151,6 @@ def test_the_check_counts_long_rows_and_names_bad_ones(imported, chats, tmp_path
     path = write_rows(tmp_path / "b.jsonl", [{"text": "a"}, {"messages": MESSAGES[0][:1]}])
     errors = judged(f"{chats} --data-path {path} --train-iters 1", base).errors
     assert "line 1: a row needs" in errors[0] and "line 2: no message" in errors[1]
+    (tmp_path / "asks").write_text("{{ messages[0].content }}")
+    errors = judged(f"{chats} --chat-template {tmp_path}/asks --train-iters 1", base).errors
+    assert "line 1: the chat template writes no answer" in errors[0]
