@@ -19,7 +19,7 @@ def run_rank(rank: int, words: list[str], log: Path) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
-    for name in LAUNCHER_VARIABLES:
+    for name in (*LAUNCHER_VARIABLES, "MEGATRON_OTEL_ENABLED", "NEMO_LENS_ENABLED"):
         os.environ.pop(name, None)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_MODE="disabled", OTEL_SDK_DISABLED="true")

@@ -50,7 +50,7 @@ _OUTPUTS = re.compile(
     r"(wandb|one_logger|app_tag|otel|telemetry|ckpt_convert|dump|logits|non_persistent|save)_.*"
     r"|.*_(dir|directory|path|file|filename|save)|save|log_progress|enable_one_logger|.*otel.*"
 )
-_INPUTS = "vocab_file merge_file tokenizer_metadata_path"
+_INPUTS = "vocab_file merge_file metadata_path"
 _OF_THE_REAL_RUN = """
     load pretrained_checkpoint finetune ckpt_step auto_resume use_checkpoint_args no_load_optim
     no_load_rng no_save_optim no_save_rng exit_on_missing_checkpoint lora_load base_checkpoint
@@ -67,6 +67,12 @@ _NOT_TRIED = """
     rampup_batch_size step_batch_size_schedule moe_use_upcycling freeze_all_layers
     defer_embedding_wgrad_compute wgrad_deferral_limit
 """
+# These talk to a service of the cluster's, or need a folder that the toy does not have.
+_OF_THE_CLUSTER = """
+    adlr_autoresume enable_ft_package calc_ft_timeouts run_workload_inspector_server async_save
+    replication replication_jump replication_factor ckpt_pg_tensors_cache_create
+    non_persistent_ckpt_type
+"""
 
 
 class Toy:
@@ -75,16 +81,16 @@ class Toy:
         self.command, self.args, self.scratch = command, command.args, scratch
         self.untried: list[str] = []
         """What of the command this toy does not have."""
-        outputs = [
-            d for d in command.settings if _OUTPUTS.fullmatch(d) and d not in _INPUTS.split()
-        ]
+        outputs = [d for d in command.actions if _OUTPUTS.fullmatch(d) and d not in _INPUTS.split()]
         self.changes: dict[str, Any] = dict.fromkeys(outputs + _OF_THE_REAL_RUN.split())
         self._leave_out(f"{_NOT_TRIED} logits_save_directory logits_load_directory")
+        self.changes["enable_one_logger"] = False  # It is on by default.
+        self._leave_out(_OF_THE_CLUSTER)
         self._leave_out(NOT_IN_TORCH_LAYERS + FUSED_WITH_TE_NORMS)
         if self.args.optimizer not in ("adam", "sgd") and not Machine(0, False).has(
             "emerging_optimizers"
         ):
-            self._leave_out("optimizer")
+            self._leave_out("optimizer layer_wise_param_layout")
         for dest in filter(command.given, _SIZES):
             self.changes[dest] = min(_SIZES[dest], getattr(self.args, dest) or 0) or (
                 0 if "start" in dest else None
@@ -189,7 +195,7 @@ class Toy:
         changes |= dict.fromkeys(DATA_SOURCES) | {"split": "2,1,1"}
         if skip_files:
             self._leave_out("fim_data predict_with_generate")
-            files = "tokenizer_model vocab_file merge_file eod_token special_tokens chat_template"
+            files = f"{_INPUTS} tokenizer_model eod_token special_tokens chat_template"
             changes |= dict.fromkeys(files.split()) | {"extra_vocab_size": None}
             changes |= {"tokenizer_type": "NullTokenizer", "vocab_size": 256}
         elif args.retro_project_dir:

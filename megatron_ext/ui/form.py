@@ -5,10 +5,12 @@ import json
 import shlex
 from argparse import Action
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.settings import TYPED
 from megatron_ext.errors import UsageError
 
 # By section, the dests that have a field.
@@ -64,26 +66,40 @@ def defaults(recipe: str) -> dict[str, str | bool]:
                 if isinstance(value, list)
                 else str("" if value is None else value)
             )
+    if not recipe_command(recipe).given("world_size"):
+        shown["world_size"] = ""  # The smallest that the layout allows, which need not be 1.
     return shown
 
 
 def words_of(recipe: str, values: Mapping[str, Any], sharding: str, extra: str) -> list[str]:
     """Only what differs from the recipe becomes a flag."""
-    command, shown, words = recipe_command(recipe), defaults(recipe), [f"--config={recipe}"]
-    if sharding == "zero0" and any(map(command.changed, _SHARDED_BY_RECIPE)):
-        # No flag turns these off again, so the recipe is written out without them.
-        kept = (s for d, s in command.settings.items() if d not in ("config", *_SHARDED_BY_RECIPE))
-        words = [word for setting in kept for word in setting.words]
+    shown, words = defaults(recipe), list[str]()
+    more, unset = _extras(extra)
+    unset += _SHARDED_BY_RECIPE if sharding == "zero0" else ()
     for dest in FIELDS:
         action, value = action_of(dest), values[dest]
         flag, value = action.option_strings[0], value.strip() if isinstance(value, str) else value
+        if shown[dest] is True and not value:
+            unset.append(dest)
         if not value or value == shown[dest]:
             continue
         if action.nargs == 0:
             words.append(flag)
         else:
             words += [f"{flag}={value}"] if action.nargs is None else [flag, *_split(value, flag)]
-    return words + SHARDING[sharding].split() + extra_words(extra)
+    words += SHARDING[sharding].split() + more
+    return _recipe_words(recipe, words, unset) + words
+
+
+def _recipe_words(recipe: str, typed: list[str], unset: list[str]) -> list[str]:
+    """No flag takes a setting back, so a recipe that has one of `unset` is written out."""
+    named = [f"--config={recipe}"]
+    if any(map(recipe_command(recipe).given, unset)):
+        with suppress(SystemExit):  # --help, which the check refuses.
+            settings = read_command(named + typed).settings  # Less those that `typed` displaces.
+            kept = (s for dest, s in settings.items() if s.source != TYPED and dest not in unset)
+            return [word for setting in kept for word in setting.words]
+    return named
 
 
 def _split(text: str, field: str) -> list[str]:
@@ -93,24 +109,31 @@ def _split(text: str, field: str) -> list[str]:
         raise UsageError(f"{field}: {str(error).lower()}.") from error
 
 
-def extra_words(text: str) -> list[str]:
-    """Flags as they are typed, or a JSON object of them. Neither ever meets a shell."""
+def _extras(text: str) -> tuple[list[str], list[str]]:
+    """The words of typed flags or of a JSON object, and the dests that false or null unsets."""
     if not text.lstrip().startswith("{"):
-        return _split(text, "extra parameters")
+        return _split(text, "extra parameters"), []
     try:
         given = json.loads(text)
     except ValueError as error:
         raise UsageError(f"extra parameters: not JSON ({error}).") from error
-    command, words = recipe_command("tiny"), []
+    command, words, unset = recipe_command("tiny"), list[str](), list[str]()
     for name, value in given.items():
         flag = "--" + name.lstrip("-").replace("_", "-")
-        if isinstance(value, bool):
-            named = command.setting_for(name.replace("-", "_"), value)
-            words += named.words if named else [flag] * value
+        dest = flag[2:].replace("-", "_")
+        if isinstance(value, bool) and (named := command.setting_for(dest, value)):
+            words += named.words
+        elif value is True:
+            words.append(flag)
+        elif value is False or value is None:
+            action = command.parser._option_string_actions.get(flag) or command.actions.get(dest)
+            if action is None:
+                raise UsageError(f"extra parameters: unknown flag {flag}.")
+            unset.append(action.dest)
         elif isinstance(value, list):
             words += [flag, *map(str, value)]
         elif isinstance(value, dict):
             raise UsageError(f"extra parameters: {name} must be a value or a list.")
-        elif value is not None:
+        else:
             words.append(f"{flag}={value}")
-    return words
+    return words, unset

@@ -70,3 +70,14 @@ def test_the_text_and_a_mistake(capsys, refusal):
     main(["plan", "--config", "tiny"])
     assert "torch kernels: fits" in capsys.readouterr().out
     assert "must be above 0" in refusal("plan --config tiny --gpu-memory-gb 0")
+
+
+def test_a_schedule_in_samples_needs_no_length():
+    flags = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --seq-length 8 --vocab-size 8"
+    assert planned(f"{flags} --max-position-embeddings 8 --micro-batch-size 1 --lr-decay-samples 9")
+
+
+def test_a_recipes_vocabulary_is_not_taken_for_another_tokenizers(refusal, tmp_path):
+    other = f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {tmp_path}/missing.model"
+    assert "--vocab-size plans without" in refusal(f"plan --config tiny {other}")
+    assert planned(f"--config tiny {other} --vocab-size 1024")["vocabulary_rows"] == 1024

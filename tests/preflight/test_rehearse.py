@@ -3,8 +3,11 @@ import shlex
 
 import pytest
 
+from megatron_ext.arguments.parsing import read_command
 from megatron_ext.cli import main
+from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
 from megatron_ext.preflight.rehearse import rehearse
+from megatron_ext.preflight.toy import Toy
 from tests.harness.checking import SOUND
 
 
@@ -17,6 +20,19 @@ def test_a_giant_keeps_its_features_and_touches_nothing(tmp_path, capsys):
     assert report["ok"] and report["done"] == ["train and save", "resume"]
     assert "--num-experts 256 -> 4" in report["shrunk"] and report["processes"] == 4
     assert "--fp8-format hybrid" in report["untried"] and not any(tmp_path.iterdir())
+
+
+def test_the_toy_talks_to_no_service_and_keeps_the_tokenizers_files(tmp_path):
+    flags = "--config tiny --run-workload-inspector-server --tokenizer-metadata m.json"
+    with outside_any_job():
+        command = read_command(flags.split())
+        judge(command, skip_files=True)
+        toy = Toy(command, tmp_path, skip_files=False, most=1)
+        small = read_command(rewritten(command, toy.changes))
+        judge(small, skip_files=True)
+    assert small.problems == [] and small.args.metadata_path == "m.json"
+    assert not small.args.enable_one_logger and not small.args.run_workload_inspector_server
+    assert toy.untried == ["--run-workload-inspector-server"]
 
 
 def test_real_data_is_read_and_left_alone(corpus, tmp_path):

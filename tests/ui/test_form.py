@@ -27,10 +27,8 @@ def test_only_changes_become_flags():
 
 
 def test_extra_parameters_in_both_forms():
-    as_json = (
-        '{"seed": 7, "bf16": true, "swiglu": false, "profile-ranks": [0, 1], "compile": false}'
-    )
-    assert form.extra_words(as_json) == [
+    as_json = '{"seed": 7, "bf16": true, "fp16": false, "profile-ranks": [0, 1], "compile": false}'
+    assert words(extra=as_json)[1:] == [
         "--seed=7",
         "--bf16",
         "--profile-ranks",
@@ -38,10 +36,25 @@ def test_extra_parameters_in_both_forms():
         "1",
         "--no-compile",
     ]
-    assert form.extra_words("--seed 7 \\\n --save 'a b'") == ["--seed", "7", "--save", "a b"]
-    for wrong in ("{seed: 7}", "--save 'a"):
+    assert words(extra="--seed 7 \\\n --save 'a b'")[1:] == ["--seed", "7", "--save", "a b"]
+    for wrong in ("{seed: 7}", "--save 'a", '{"swigul": false}'):
         with pytest.raises(UsageError, match="extra parameters"):
-            form.extra_words(wrong)
+            words(extra=wrong)
+
+
+def test_false_and_null_take_back_what_the_recipe_sets():
+    flags = words(extra='{"swiglu": false, "disable-bias-linear": false, "log_interval": null}')
+    assert not {"--swiglu", "--disable-bias-linear", "--log-interval"} & set(flags)
+    assert judged(shlex.join(flags), base="--skip-files").errors == []
+
+
+def test_a_written_out_recipe_still_yields_to_typed_flags():
+    flags = words("llama3-8b", "zero0", "--fp16", micro_batch_size="2")
+    assert not {"--bf16", "--micro-batch-size", "--use-distributed-optimizer"} & set(flags)
+
+
+def test_one_process_can_be_asked_for():
+    assert words("mixtral-8x7b", world_size="1")[1:] == ["--world-size=1"]
 
 
 @pytest.mark.parametrize("preset", form.SHARDING)

@@ -29,7 +29,7 @@ _LEFT_OUT = f"""
     use_torch_fsdp2 optimizer num_distributed_optimizer_instances ckpt_format overlap_param_gather
     overlap_param_gather_with_optimizer_step defer_embedding_wgrad_compute recompute_granularity
     recompute_method recompute_num_layers recompute_modules distribute_saved_activations
-    init_model_with_meta_device use_checkpoint_args
+    init_model_with_meta_device use_checkpoint_args layer_wise_param_layout
 """
 
 

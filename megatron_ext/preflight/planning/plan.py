@@ -18,6 +18,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.rules import DATA_SOURCES, not_positive
+from megatron_ext.arguments.settings import TYPED
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
@@ -68,10 +69,12 @@ def _add_options(parser: ArgumentParser) -> ArgumentParser:
 def _read(argv: Sequence[str]) -> tuple[Command, PlanOptions]:
     """What only training needs can be left out."""
     args = read_command(argv, _add_options).args
+    in_samples = args.lr_decay_samples or args.lr_warmup_samples or args.lr_wsd_decay_samples
+    length = "--train-samples=1000000000000" if in_samples else "--train-iters=1000000000"
     stand_ins = {
         "--mock-data": [*DATA_SOURCES, "retro_project_dir"],
         "--lr=1": ["lr"],
-        "--train-iters=1000000000": ["train_iters", "train_samples", "train_epochs"],
+        length: ["train_iters", "train_samples", "train_epochs"],
         "--tokenizer-type=NullTokenizer": ["tokenizer_type", "use_checkpoint_args"],
     }
     more = [word for word, dests in stand_ins.items() if not any(getattr(args, d) for d in dests)]
@@ -94,8 +97,11 @@ def _vocabulary(command: Command) -> tuple[int, int]:
     args = command.args
     if command.given("padded_vocab_size"):
         return args.vocab_size or args.padded_vocab_size, args.padded_vocab_size
+    typed = {dest for dest, setting in command.settings.items() if setting.source == TYPED}
+    # A recipe's size is that of its own tokenizer, and not of one that is typed over it.
+    size = None if "tokenizer_type" in typed and "vocab_size" not in typed else args.vocab_size
     try:
-        tokens = args.vocab_size or build_tokenizer(tokenizer_config_from_args(args)).vocab_size
+        tokens = size or build_tokenizer(tokenizer_config_from_args(args)).vocab_size
     except UsageError as error:
         raise UsageError(*error.problems, "--vocab-size plans without the tokenizer.") from error
     multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
@@ -113,7 +119,7 @@ def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
         flops = num_floating_point_operations(
             final.model, args.global_batch_size, sequence_length=args.seq_length
         )
-        result = _counts(job, rows - tokens) | {
+        result: dict[str, Any] = _counts(job, rows - tokens) | {
             "vocabulary_rows": rows,
             "flops_per_step": flops,
             "flops_per_token": flops / args.global_batch_size / args.seq_length,
@@ -189,9 +195,12 @@ def _left_out(command: Command) -> Iterator[str]:
         fp8 fp4 cuda_graph_impl fine_grained_activation_offloading cpu_offloading_num_layers
         retro_add_retriever lora_rank use_megatron_fsdp use_torch_fsdp2 logits_load_directory
         overlap_moe_expert_parallel_comm moe_expert_capacity_factor
+        tensor_parallel_num_weight_shards
     """
     if flags := [command.flag(dest) for dest in dests.split() if command.changed(dest)]:
         yield f"the activations and buffers are planned without the effect of {', '.join(flags)}."
+    if command.args.optimizer not in ("adam", "sgd"):
+        yield f"the state of {command.spell('optimizer')} is planned as one moment a weight."
 
 
 def _valid_layouts(
