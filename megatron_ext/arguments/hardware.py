@@ -169,6 +169,8 @@ def _adapt_defaults(command: Command, machine: Machine) -> None:
         command.adapt(masked_softmax_fusion=False)
     if args.transformer_impl in ("torch", "local"):
         command.adapt(apply_rope_fusion=False)
+        if args.num_experts:  # Experts that run one after another have no fused GELU.
+            command.adapt(bias_gelu_fusion=False)
         if args.normalization != "LayerNorm" or not has_apex("fused_layer_norm_cuda"):
             command.adapt(no_persist_layer_norm=True)
     if args.transformer_impl == "torch":

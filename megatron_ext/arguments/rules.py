@@ -32,7 +32,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         rotary_seq_len_interpolation_factor retro_cyclic_train_iters retro_encoder_layers
         retro_num_neighbors retro_num_retrieved_chunks retro_layers retro_chunk_length
         keep_last_checkpoints keep_best_checkpoints patience lora_rank ema_update_interval
-        predict_samples predict_max_new_tokens
+        ckpt_step predict_samples predict_max_new_tokens
         """,
     ),
     (

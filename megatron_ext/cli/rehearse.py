@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import textwrap
+from typing import Any
 
 from megatron_ext.preflight.rehearse import rehearse
 
@@ -19,7 +20,7 @@ def main(argv: list[str]) -> None:
             "losses": [f"{loss:.3f}" for loss in report.losses],
         }
         for title, items in rows.items():
-            indents = {"initial_indent": title.ljust(11), "subsequent_indent": " " * 11}
+            indents: Any = {"initial_indent": title.ljust(11), "subsequent_indent": " " * 11}
             print(
                 textwrap.fill(", ".join(items) or "nothing", 110, break_on_hyphens=False, **indents)
             )

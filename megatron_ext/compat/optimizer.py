@@ -1,5 +1,6 @@
 """Replacements for the optimizer code that Megatron falls back to without TE or Apex."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +14,11 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 def with_resumable_adam(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
     def build(*args: Any, **kwargs: Any) -> Any:
         optimizer = build_optimizer(*args, **kwargs)
-        for adam in _torch_adams(optimizer):
+        adams = list(_torch_adams(optimizer))
+        for adam in adams:
+            adam.register_state_dict_post_hook(functools.partial(_lend_step_count, adams))
             adam.register_load_state_dict_pre_hook(_adopt_saved_state)
+            adam.register_state_dict_pre_hook(_fill_in_state)
         return optimizer
 
     return build
@@ -39,17 +43,38 @@ def _torch_adams(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
         yield optimizer.optimizer
 
 
-def with_initial_state(state_dict: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def describe(distributed: Any) -> Any:
-        for adam in _torch_adams(distributed):
-            if not adam.state:
-                distributed.init_state_fn(adam, distributed.config)
-                for parameter, state in adam.state.items():
-                    on_device = adam.param_groups[0]["fused"]
-                    state["step"] = torch.zeros((), device=parameter.device if on_device else "cpu")
-        return state_dict(distributed)
+def _fill_in_state(adam: torch.optim.Optimizer) -> None:
+    """Megatron asks for it before a load, and in fp16 a save can come before the first update."""
+    for group in adam.param_groups:
+        for parameter in group["params"]:
+            state = adam.state[parameter]
+            device = parameter.device if group["fused"] else "cpu"
+            state.setdefault("step", torch.zeros((), device=device))
+            for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
+                state[moment] = torch.zeros_like(parameter)
 
-    return describe
+
+def _lend_step_count(adams: list[Any], adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Megatron reads it off any parameter, and a stage without experts has none for theirs."""
+    if not saved["state"]:
+        steps = (state["step"] for other in adams for state in other.state.values())
+        saved["state"][-1] = {"step": next(steps, torch.zeros(()))}
+
+
+def with_resumable_sgd(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
+    def fill_in(sgd: Any, *_: Any) -> None:
+        for group in (group for group in sgd.param_groups if group["momentum"]):
+            for parameter in group["params"]:
+                sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+    def build(config: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer = build_optimizer(config, *args, **kwargs)
+        for part in getattr(optimizer, "chained_optimizers", []):
+            if config.optimizer == "sgd" and part.init_state_fn is None:
+                part.init_state_fn = fill_in
+        return optimizer
+
+    return build
 
 
 def _adopt_saved_state(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -113,17 +113,17 @@ ALWAYS = [
         returning(_refill_storage),
     ),
     Patch(
-        "adam-step-counts",
-        "A resumed distributed optimizer gives all parameters one step counter, which torch's "
-        "Adam then advances once for each of them.",
+        "sgd-state",
+        "SGD has no function that makes its state, so no checkpoint's can be loaded into it.",
         "megatron.training.training:get_megatron_optimizer",
-        optimizer.with_resumable_adam,
+        optimizer.with_resumable_sgd,
     ),
     Patch(
-        "adam-state-before-first-step",
-        "The distributed optimizer asks torch's Adam for its step count before loading into it.",
-        "megatron.core.optimizer:DistributedOptimizer.state_dict",
-        optimizer.with_initial_state,
+        "adam-step-counts",
+        "A resumed distributed optimizer gives all parameters one step counter, which torch's "
+        "Adam then advances once for each of them. It also asks for state before there is any.",
+        "megatron.training.training:get_megatron_optimizer",
+        optimizer.with_resumable_adam,
     ),
 ]
 

@@ -1,6 +1,7 @@
 """A view of `torch` in which the one CUDA device is the CPU. Only Megatron's modules see it."""
 
 import functools
+import os
 import resource
 import sys
 from collections.abc import Callable
@@ -90,7 +91,8 @@ def _set_rng_state(state: torch.Tensor, *_args: Any, **_kwargs: Any) -> None:
 def build_torch_view() -> ModuleType:
     stream = _Stream()
     # Megatron chooses features by GPU generation. Hopper is the one it asks least of.
-    properties = SimpleNamespace(name="CPU", major=9, minor=0)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    properties = SimpleNamespace(name="CPU", major=9, minor=0, total_memory=memory)
     cuda = _view(
         torch.cuda,
         is_available=lambda: True,

@@ -65,7 +65,7 @@ class Encoder:
         elif self.template:
             yield _templated(self.template, messages, place)
         elif is_pair:
-            yield self._plain(*(message["content"] for message in messages), place=place)
+            yield self._plain(messages[0]["content"], messages[1]["content"], place)
         else:
             raise self.no_template
 

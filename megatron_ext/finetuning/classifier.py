@@ -74,7 +74,7 @@ class Classifier:
         """`[texts, classes]` log-likelihoods. The texts form one row, so nothing is padded."""
         sequences = [[*tokens, *stem] for tokens in encoded for stem in self.stems]
         ends = list(itertools.accumulate(map(len, sequences)))
-        places, words, cells = [], [], []
+        places, words, cells = list[int](), list[int](), list[int]()
         for cell, (text, label) in enumerate(itertools.product(range(len(encoded)), self.labels)):
             stem = next(n for n, s in enumerate(self.stems) if s[: len(label) - 1] == label[:-1])
             last = ends[text * len(self.stems) + stem] - len(self.stems[stem]) - 1

@@ -57,8 +57,10 @@ def open_checkpoint(folder: str | os.PathLike[str], *flags: str) -> Iterator[Lan
         gpt = unwrap_model(chunks[0]).eval().requires_grad_(False)
         merge_adapters(gpt)
         vocabulary = min(tokenizer.vocab_size + args.extra_vocab_size, config.model.vocab_size)
+        stored = job.files.checkpoint and job.files.checkpoint.args
+        template = getattr(stored, "chat_template", None)
         lengths = args.max_position_embeddings, args.seq_length
-        model = LanguageModel(gpt, tokenizer, vocabulary, *lengths)
+        model = LanguageModel(gpt, tokenizer, vocabulary, *lengths, template)
         if args.retro_add_retriever:
             _attach_retriever(model, args)
         with redirect_stdout(results):

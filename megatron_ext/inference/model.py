@@ -25,6 +25,8 @@ class LanguageModel:
     max_length: int
     """The positions that the model has."""
     trained_length: int
+    chat_template: str | None = None
+    """The file that it was fine-tuned with."""
     retriever: "Retriever | None" = None
 
     @property

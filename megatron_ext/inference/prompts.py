@@ -55,7 +55,7 @@ def encode_prompts(
     """Fails before anything is generated if some prompt leaves no room."""
     chats = options.chat or options.system is not None or options.chat_template
     if chats or any("messages" in prompt.record for prompt in prompts):
-        template = ChatTemplate(model.tokenizer, options.chat_template)
+        template = ChatTemplate(model.tokenizer, options.chat_template or model.chat_template)
 
     def encode(prompt: Prompt) -> list[int]:
         record = prompt.record

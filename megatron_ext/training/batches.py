@@ -77,6 +77,7 @@ class BatchReader:
         retro = self.config.model.transformer
         if not isinstance(retro, RetroConfig):
             return {}
+        assert retro.retro_chunk_length and retro.retro_retrieved_length
         chunks = tokens.numel() // retro.retro_chunk_length
         ids = tokens.new_empty(chunks * retro.retro_num_neighbors, retro.retro_retrieved_length)
         if sample:

@@ -297,10 +297,10 @@ def _other_optimizer(
 
     if (kind := stored.get("optimizer", {}).get("optimizer", args.optimizer)) != args.optimizer:
         yield f"{checkpoint.folder} was saved with --optimizer {kind}. Pass --no-load-optim."
-    elif kind == "sgd" and args.ckpt_format == "torch_dist":
+    elif kind == "sgd" and args.use_distributed_optimizer:
         yield (
-            "megatron-core 0.21 cannot load SGD's state from --ckpt-format torch_dist. Resume with "
-            "--load and --no-load-optim."
+            "megatron-core 0.21 cannot load SGD's state into the distributed optimizer. Resume "
+            "with --load and --no-load-optim."
         )
     was_sharded = stored.get("optimizer", {}).get("use_distributed_optimizer")
     if was_sharded is not None and was_sharded != config.optimizer.use_distributed_optimizer:

@@ -22,8 +22,10 @@ def write_failure(error: BaseException | None) -> str | None:
     """Why a file could not be written, if that is what `error` comes down to."""
     if isinstance(error, CheckpointException):
         return next(filter(None, (write_failure(e) for e, _ in error.failures.values())), None)
-    if error is None or isinstance(error, OSError):
-        return error and (os.strerror(error.errno) if error.errno else str(error))
+    if error is None:
+        return None
+    if isinstance(error, OSError):
+        return os.strerror(error.errno) if error.errno else str(error)
     vague = "the disk refused a write" if _FAILED_WRITE.search(str(error)) else None
     return write_failure(error.__cause__ or error.__context__) or vague
 

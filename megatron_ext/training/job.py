@@ -3,15 +3,17 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.global_vars import set_run_config
 
+from megatron_ext.arguments.checkpoint_folders import TRACKER
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import LaunchOptions
@@ -70,6 +72,7 @@ def started(
         stack.enter_context(process.restoring_environment())
         if not args.verbose:
             stack.enter_context(_quiet(command))
+        save, tracker = args.save, _tracker(args.save)
         config = prepare(command, Machine.detect(), defaults, own_datasets)
         files = open_files(command, config, own_datasets)
         if config is None:
@@ -84,6 +87,8 @@ def started(
         if args.rank == 0 and args.save and "://" not in args.save and not command.problems:
             with collecting(command.problems):
                 stack.enter_context(only_writer(args.save, command.notices))
+                if _tracker(save) != tracker:
+                    raise UsageError(f"another job has just saved in {args.save}. Start again.")
         _stop_together(meeting, "files", command.problems)
         step = files.checkpoint.folder.name if files.checkpoint else None
         _stop_together(meeting, "loaded", unshared_checkpoint(meeting, step))
@@ -105,6 +110,12 @@ def started(
         register(args)
         set_run_config(config)
         yield Job(config, files, meeting, summary)
+
+
+def _tracker(folder: str | None) -> bytes | None:
+    with suppress(OSError):
+        return Path(folder, TRACKER).read_bytes() if folder else None
+    return None
 
 
 def _quiet(command: Command) -> AbstractContextManager[None]:

@@ -135,7 +135,8 @@ class Page:
 
     def _reword(self, language: str) -> list[Any]:
         worded = self.worded.items()
-        return [gr.update(**{_wording(type(each)): say(key, language)}) for each, key in worded]
+        changes: list[Any] = [{_wording(type(each)): say(key, language)} for each, key in worded]
+        return [gr.update(**change) for change in changes]
 
     def _words(self, given: dict[Any, Any]) -> list[str]:
         values = {dest: given[field] for dest, field in self.fields.items()}

@@ -3,6 +3,7 @@
 import inspect
 from pathlib import Path
 
+import megatron.core.optimizer
 import pytest
 import torch
 from megatron.core.activation_policy.recompute import checkpointing
@@ -54,9 +55,7 @@ PROBES = {
     "adam-step-counts": lambda: mentions(
         DistributedOptimizer.load_state_dict, 's["step"] = step\n'
     ),
-    "adam-state-before-first-step": lambda: mentions(
-        DistributedOptimizer.state_dict, "assert len(steps) == 1\n"
-    ),
+    "sgd-state": lambda: mentions(megatron.core.optimizer, "init_state_fn = None"),
     "fused-adam": lambda: not any("fused" in name for name in vars(OptimizerConfig())),
     "batched-gradient-norm": lambda: mentions(clip_grads.l2_norm_impl, "torch.tensor(l2)"),
     "in-place-gradient-clipping": lambda: mentions(

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from megatron_ext.training.sharing import unshared_checkpoint
 from tests.harness.runs import TINY, train
 
@@ -35,4 +37,21 @@ def test_optimizer_state_that_cannot_be_loaded_is_refused(ranks, corpus, tmp_pat
     ranks.run(1, train, flags, f"--optimizer sgd --save {tmp_path}")
     resume = f"train {TINY} {flags} --load {tmp_path}"
     assert "was saved with --optimizer sgd" in refusal(resume)
-    assert "cannot load SGD's state" in refusal(f"{resume} --optimizer sgd")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--optimizer sgd",
+        "--num-experts 2 --moe-layer-freq [0,0,1,1] --expert-model-parallel-size 2 "
+        "--pipeline-model-parallel-size 2 --use-distributed-optimizer",
+    ],
+)
+def test_unusual_optimizer_state_resumes_exactly(flags, ranks, corpus, tmp_path):
+    size, flags = (
+        1 + ("pipeline" in flags) + 2 * ("expert-model" in flags),
+        f"{flags} --data-path {corpus}",
+    )
+    whole = ranks.run(size, train, flags, f"--save {tmp_path} --save-interval 2")[-1]
+    rest = ranks.run(size, train, flags, f"--load {tmp_path} --ckpt-step 2")[-1]
+    assert rest.losses == whole.losses[2:]

@@ -188,6 +188,15 @@ def test_patience_lasts_through_a_restart(flags, tmp_path):
     assert train(patient, callbacks=scores).losses == []
 
 
+def test_a_save_before_the_first_update_resumes(flags, tmp_path):
+    flags += " --fp16 --train-iters 3 --eval-iters 0 --num-layers 1"
+    resumed = f"{flags} --save {tmp_path} --auto-resume".split()
+    with pytest.raises(SystemExit):
+        main(["train", *TINY.split(), *resumed, "--exit-interval=2"])
+    main(["train", *TINY.split(), *resumed])
+    assert list(steps_in(tmp_path)) == [2, 3]
+
+
 def test_the_time_limit_saves(flags, tmp_path, monkeypatch):
     monkeypatch.setattr("megatron.training.training._TRAIN_START_TIME", 0)
     with pytest.raises(SystemExit) as stop:

@@ -103,6 +103,9 @@ def test_the_distillation_loss_and_its_gradient(imported, corpus, tmp_path, rank
     )
     tune(teachers, data, dump, "--freeze-all-layers")
 
+    shorter = f"train {TUNING} --load {students} --finetune {distill} --seq-length 16"
+    assert "had --seq-length 32, not 16" in refusal(shorter)
+
     class Witness(Callback):
         def __init__(self):
             self.inputs, self.losses = [], []

@@ -61,9 +61,9 @@ def project_problems(project: Project, neighbors: int | None, verifies: bool) ->
         ):
             yield f"{prefix} has changed since {project.folder} was built. Build a new project."
     for split in SPLITS:
-        name = project.neighbor_dirs.get(split)
-        folder = project.folder / "query" / str(name)
-        if name and (changes := changes_since_pin(folder, project.samples_of(split))):
+        searched = project.neighbor_dirs.get(split)
+        folder = project.folder / "query" / str(searched)
+        if searched and (changes := changes_since_pin(folder, project.samples_of(split))):
             yield (
                 f"{project.folder / 'config.json'} has changed since the neighbours were found: "
                 f"{changes}. Undo that, or run retro build with the new values."

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
 
+from megatron_ext.arguments.options import mtp_has_own_tables
 from megatron_ext.models.layers import layers_of_stage
 from megatron_ext.preflight.planning.activations import FLOAT, Activations
 from megatron_ext.preflight.planning.inventory import Inventory, Weight
@@ -63,8 +64,9 @@ class Job:
         is_first, is_last = rank == 0, rank == config.pipeline_model_parallel_size - 1
 
         weights = [w for chunk in chunks for layer in chunk for w in inventory.layers[layer]]
-        weights += inventory.embedding * bool(is_first or depths) + inventory.head * is_last
-        weights += inventory.tied * (is_last and not is_first and not depths)
+        embeds = is_first or bool(depths and not mtp_has_own_tables(self.args))
+        weights += inventory.embedding * embeds + inventory.head * is_last
+        weights += inventory.tied * (is_last and not embeds)
         weights += inventory.depths * bool(depths)
         held = (round(sum(part)) for part in zip(*map(self._bytes, weights), strict=True))
         peak = max(self._moments(rank, chunks, depths))
