@@ -66,7 +66,7 @@ def judge(command: Command, skip_files: bool, reads_architecture: bool = False) 
         )
         return []
     if skip_files:
-        _leave_files_closed(command)
+        _leave_files_closed(command, reads_architecture)
     if args.fine_grained_activation_offloading and "NVTE_CPU_OFFLOAD_V1" not in os.environ:
         # Transformer Engine reads it on import, which is too early for the launcher to set it.
         command.notices.append("activation offloading needs NVTE_CPU_OFFLOAD_V1=1 in the job.")
@@ -91,10 +91,12 @@ def _smallest_world(command: Command) -> int:
     )
 
 
-def _leave_files_closed(command: Command) -> None:
+def _leave_files_closed(command: Command, reads_architecture: bool) -> None:
     """Upstream's validation would read these."""
     args, command.opens_files = command.args, False
-    if args.retro_project_dir:
+    if args.retro_project_dir and reads_architecture and os.path.isdir(args.retro_project_dir):
+        command.opens_files = True
+    elif args.retro_project_dir:
         command.notices.append("--skip-files: usual values stand in for the Retro project's.")
     if args.data_args_path:
         args.data_args_path, args.data_path = None, args.data_path or ["unread"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from megatron_ext.training import metrics_file
 RECORD, RECORD_VERSION = "run.json", 1
 PROGRAM = [sys.executable, "-m", "megatron_ext"]
 _LOG_BYTES = 20_000
+_FAILURE = re.compile(r"^(rank \d+: )?error: |Traceback \(most recent", re.MULTILINE)
 _SECONDS_TO_GENERATE = 600
 
 
@@ -62,7 +64,9 @@ class Run:
         was_stopped = (self.folder / "stopped").exists()
         if self.living():
             return "stopping" if was_stopped else "running"
-        return "stopped" if was_stopped else "ended"
+        if was_stopped:
+            return "stopped"
+        return "failed" if _FAILURE.search(self.log()) else "ended"
 
     def stop(self) -> None:
         """It saves and exits. Asked again, it is killed."""

@@ -52,6 +52,7 @@ TEXTS = {
     "running": ("running", "运行中"),
     "stopping": ("saving and stopping; Stop again kills it", "正在保存并停止; 再次点击将强制结束"),
     "stopped": ("stopped", "已停止"),
+    "failed": ("failed: see the log", "已失败: 请查看日志"),
     "ended": ("ended", "已结束"),
     "stop": ("Stop", "停止"),
     "loss": ("Loss", "损失"),

@@ -80,6 +80,8 @@ def test_text_stays_text_in_what_is_copied():
 def test_a_reused_process_number_is_not_signalled(tmp_path):
     (tmp_path / "run.json").write_text('{"version": 1, "save": "s", "processes": [[1, "other"]]}')
     assert runs.Run(tmp_path).living() == [] and runs.Run(tmp_path).state == "ended"
+    (tmp_path / "log.txt").write_text("rank 1: error: lost contact\n")
+    assert runs.Run(tmp_path).state == "failed"
 
 
 def test_another_address_needs_a_password(refusal, monkeypatch):

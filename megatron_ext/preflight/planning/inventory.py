@@ -31,6 +31,7 @@ _LEFT_OUT = f"""
     recompute_method recompute_num_layers recompute_modules distribute_saved_activations
     init_model_with_meta_device use_checkpoint_args layer_wise_param_layout
 """
+_FROM_A_PROJECT = ("seq_length", "max_position_embeddings", "retro_chunk_length")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,11 @@ class Inventory:
 
 def take_inventory(command: Command, rows: int) -> Inventory:
     """Of a judged command, whose embedding has `rows` rows."""
-    alone = dict.fromkeys(_LEFT_OUT.split()) | {"device": "cpu", "transformer_impl": "torch"}
+    alone: dict[str, Any] = dict.fromkeys(_LEFT_OUT.split()) | {
+        "device": "cpu",
+        "transformer_impl": "torch",
+    }
+    alone |= {dest: getattr(command.args, dest) for dest in _FROM_A_PROJECT}
     single = read_command(rewritten(command, alone))
     single.opens_files = False
     if (config := prepare(single, Machine(gpus=0, transformer_engine=False))) is None:

@@ -15,7 +15,7 @@ from megatron.training.theoretical_memory_usage import report_theoretical_memory
 from megatron.training.training import num_floating_point_operations
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import Options
+from megatron_ext.arguments.options import Options, mtp_has_own_tables
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.rules import DATA_SOURCES, not_positive
 from megatron_ext.arguments.settings import TYPED
@@ -75,7 +75,11 @@ def _read(argv: Sequence[str]) -> tuple[Command, PlanOptions]:
         "--mock-data": [*DATA_SOURCES, "retro_project_dir"],
         "--lr=1": ["lr"],
         length: ["train_iters", "train_samples", "train_epochs"],
-        "--tokenizer-type=NullTokenizer": ["tokenizer_type", "use_checkpoint_args"],
+        "--tokenizer-type=NullTokenizer": [
+            "tokenizer_type",
+            "use_checkpoint_args",
+            "retro_project_dir",
+        ],
     }
     more = [word for word, dests in stand_ins.items() if not any(getattr(args, d) for d in dests)]
     if "--tokenizer-type=NullTokenizer" in more and args.padded_vocab_size and not args.vocab_size:
@@ -165,6 +169,7 @@ def _counts(job: Job, padding_rows: int) -> dict[str, Any]:
     total, experts = sum(w.size for w in weights), sum(w.size for w in weights if w.is_expert)
     used = experts * args.moe_router_topk // (args.num_experts or 1)
     tables = 1 if job.inventory.tied else 2
+    tables += 2 * args.mtp_num_layers if mtp_has_own_tables(args) else 0
     return {
         "parameters": total,
         "active_parameters": total - experts + used,
