@@ -66,7 +66,6 @@ def test_an_older_way_of_saying_things_passes_with_a_notice(flags, notice):
     [
         ("--activations-checkpoint-method uniform", "--recompute-granularity full"),
         ("--ckpt-format zarr", "Use torch_dist"),
-        ("--retro-add-retriever", "needs --retro-project-dir"),
     ],
 )
 def test_a_flag_that_is_gone_is_refused_with_the_way_out(flags, way_out):

@@ -13,7 +13,7 @@ from tests.harness.runs import TINY, train
 def test_importing_and_help_load_neither_torch_nor_megatron():
     code = """
 import sys
-from megatron_ext import *
+from megatron_ext import parse_and_validate_args, parse_args, pretrain, remove_original_params
 from megatron_ext.cli import main
 try:
     main(["--help"])

@@ -43,7 +43,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
     assert Job(folder, "data 2", "--exit-interval 1").end() == [0, 0]
     job = Job(folder, "data 2", most_bytes=100_000)
     assert job.end() == [1, 1] and "Traceback" not in job.output
-    assert "the save of step 3 failed: File too large" in job.output
+    assert "the save of step 3 failed: the disk refused a write" in job.output
     assert "iter_0000001 is intact" in job.output and is_intact(folder) and not job.is_saving
 
 

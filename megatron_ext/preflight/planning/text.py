@@ -8,7 +8,7 @@ from megatron_ext.preflight.planning.plan import GB, USABLE_SHARE
 
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "total")
 _CHECKED = (
-    "Checked against measurement: the parameters, and the memory of the torch kernels on a CPU. "
+    "Checked against measurement: the parameters, and the memory of the torch kernels on a CPU.\n"
     "Not checked: any memory on a GPU, and step times."
 )
 
