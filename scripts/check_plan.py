@@ -7,7 +7,9 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -93,8 +95,16 @@ def measure(words: list[str]) -> int:
 
 def _measure_rank(rank: int, words: list[str]) -> int:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
-    sys.stdout = sys.stderr
-    return measure(words)
+    sys.stdout, wait = sys.stderr, torch.distributed.Work.wait
+
+    def wait_until_released(*args: Any) -> bool:
+        """The profiler misses a tensor's end if gloo's thread is the last to let go of it."""
+        done = wait(*args)
+        time.sleep(0.01)
+        return done
+
+    with mock.patch.object(torch.distributed.Work, "wait", wait_until_released):
+        return measure(words)
 
 
 def main() -> None:

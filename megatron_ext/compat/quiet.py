@@ -21,7 +21,7 @@ _ROUTINE_FUNCTIONS = re.compile(
 _ROUTINE_LINES = re.compile(r"Overwriting rerun_state_machine|.*/\.saving ")
 _IMPORTANT = re.compile(
     r"WARNING(?!: (one_logger|Setting args.overlap_p2p))|ERROR|Unable to|[Ee]xiting"
-    r"|successfully(?!.*/\.saving )|will not load|RNG state will be ignored"
+    r"|successfully(?!.*/\.saving )|will not load"
 )
 _ROUTINE_WARNINGS = (
     r"(?s).*(Transformer.Engine|Apex).*(not installed|Falling back|your version)",
@@ -30,6 +30,7 @@ _ROUTINE_WARNINGS = (
     r"(?s).*Could not determine (local )?(rank|world size)",
     r"(?s).*(is|are|been) deprecated.*(torch|removed)",
     r"(?s).*is experimental and (still under|may change)",
+    r"'pin_memory' argument is set|WARNING: there is no optimizer on RANK",
     r"The argument order of load has been changed",
 )
 _ROUTINE_LOGS = re.compile(

@@ -113,13 +113,24 @@ def step_seconds(job: Job, flops: float, cluster: Cluster) -> float:
         routed = 2 * sizes.stream * config.moe_router_topk * (1 - 1 / expert)
         per_layer += sparse * cluster.seconds(routed, expert)
     exchange = per_layer * (passes - 1) * config.num_layers / stages * job.micro_batches
-    imbalance = math.ceil(config.num_layers / stages) * stages / config.num_layers
+    exchange += cluster.seconds(2 * sizes.stream * job.micro_batches * (stages > 1), world)
     bubble = (stages - 1) / (config.virtual_pipeline_model_parallel_size or 1) / job.micro_batches
 
     shares = (job.share(weight) for weight in job.inventory.all if weight.is_trained)
     gradients = sum(size * (1 - 1 / copies) for size, copies in shares) / stages
     reduction = cluster.seconds(gradients * (4 + sizes.element), world // stages)
-    return (compute + exchange) * imbalance * (1 + bubble) + reduction
+    return (compute + exchange) * _imbalance(job) * (1 + bubble) + reduction
+
+
+def _imbalance(job: Job) -> float:
+    """The work of the busiest stage, over the mean. The output layer counts as some layers."""
+    config, stages = job.config, job.config.pipeline_model_parallel_size
+    used = config.moe_router_topk / (config.num_moe_experts or 1)
+    layer = sum(w.size * (used if w.is_expert else 1) for w in job.inventory.layers[-1])
+    head = job.sizes.vocabulary * config.hidden_size / layer
+    usual = math.ceil(config.num_layers / stages)
+    last = config.num_layers_in_last_pipeline_stage or usual
+    return max(usual, last + head) * stages / (config.num_layers + head)
 
 
 def layouts(job: Job, flops: float, cluster: Cluster) -> Iterator[Layout]:
