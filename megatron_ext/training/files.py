@@ -20,7 +20,8 @@ from megatron_ext.data.retrieval.neighbors import project_problems
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import collecting
-from megatron_ext.training.checkpoints import Checkpoint, find_checkpoint, mismatches
+from megatron_ext.training.checkpoints import Checkpoint, find_checkpoint
+from megatron_ext.training.differences import mismatches
 from megatron_ext.training.outputs import check_outputs, unwritable
 from megatron_ext.training.tuning import open_tuning_files
 from megatron_ext.training.vocabulary import settle_vocabulary
