@@ -1,5 +1,7 @@
 """Mistakes about checkpoints are caught before a model is built."""
 
+import re
+
 import pytest
 
 from tests.harness.runs import LLAMA, TINY, train
@@ -41,7 +43,8 @@ def test_a_first_start_may_find_nothing_to_load(corpus, tmp_path):
     assert len(train(f"--data-path {corpus} --load {tmp_path} --train-iters 1").losses) == 1
 
 
-def test_evaluation_alone_needs_no_schedule(saved, corpus, monkeypatch):
-    monkeypatch.setattr("tests.harness.runs.TINY", TINY.replace("--train-iters 5", ""))
-    record = train(f"{LLAMA} --data-path {corpus} --load {saved} --skip-train")
+def test_evaluation_alone_needs_no_schedule(saved, corpus):
+    base = re.sub(r"--(train-iters|lr|lr-decay-style) \S+", "", TINY)
+    assert "--lr" not in base and "--train-iters" not in base
+    record = train(f"{LLAMA} --data-path {corpus} --load {saved} --skip-train", base=base)
     assert record.losses == [] and len(record.validation_losses) == 1

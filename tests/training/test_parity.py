@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
+from torch._dynamo.utils import counters
 
-from tests.harness.runs import DROPOUT, GPT2, LLAMA, TINY, largest_difference, train
+from tests.harness.runs import DROPOUT, GPT2, LLAMA, largest_difference, train, train_compiled
 
 FEATURES = {
     "gpt2": GPT2,
@@ -34,10 +36,13 @@ def test_torch_matches_local_from_one_checkpoint(model, corpus, tmp_path):
 
 
 @pytest.mark.parametrize("model", [GPT2, LLAMA], ids=["gpt2", "llama"])
-def test_compiled_kernels_match_local(model, corpus, monkeypatch):
+def test_compiled_kernels_match_local(model, corpus):
     reference = train(model, f"--data-path {corpus} --transformer-impl local")
-    monkeypatch.setattr("tests.harness.runs.TINY", TINY.replace("--no-compile", ""))
-    assert largest_difference(train(model, f"--data-path {corpus}"), reference) < 1e-4
+    torch.compiler.reset()
+    graphs = counters["stats"]["unique_graphs"]
+    compiled = train_compiled(model, f"--data-path {corpus}")
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert largest_difference(compiled, reference) < 1e-4
 
 
 @pytest.mark.parametrize("model", [GPT2, FEATURES["moe"]], ids=["gpt2", "moe"])
