@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-wanted=$(cat pyproject.toml constraints.txt <(pwd) | cksum)
+wanted=$(cat pyproject.toml constraints.txt scripts/setup.sh <(pwd) | cksum)
 if [[ -x .venv/bin/python && $(cat .venv/installed 2>/dev/null) == "$wanted" ]]; then
     exit 0
 fi
@@ -42,4 +42,8 @@ if ! { .venv/bin/python -m pip install --quiet uv 2>/dev/null &&
     .venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode "${packages[@]}"; }; then
     .venv/bin/python -m pip install "${packages[@]}"
 fi
+# Transformer Engine's Python, for tests/te_on_cpu. On the path, it would break Megatron's import.
+rm -rf .venv/te
+.venv/bin/python -m pip install --quiet --no-deps --target .venv/te \
+    --constraint constraints.txt transformer-engine
 echo "$wanted" >.venv/installed

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from megatron_ext.compat.imports import import_megatron
+from tests import te_on_cpu
 from tests.harness.corpora import write_corpus
 from tests.harness.ranks import Ranks
 
@@ -15,6 +16,13 @@ import_megatron()
 @pytest.fixture(scope="session")
 def ranks():
     with Ranks() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def te_ranks():
+    """Workers that are GPU nodes with Transformer Engine, as far as any Python can tell."""
+    with Ranks(te_on_cpu.install) as pool:
         yield pool
 
 

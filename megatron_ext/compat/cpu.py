@@ -158,16 +158,23 @@ def _is_not_about_shared_rng(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
+def sharing_the_generator() -> Iterator[None]:
+    logger = logging.getLogger("megatron.core.tensor_parallel.random")
+    logger.addFilter(_is_not_about_shared_rng)
+    try:
+        yield
+    finally:
+        logger.removeFilter(_is_not_about_shared_rng)
+
+
+@contextmanager
 def cpu_layer() -> Iterator[None]:
     late_imports = _LateImports()
-    rng_logger = logging.getLogger("megatron.core.tensor_parallel.random")
     _swap_torch_everywhere(torch, _TORCH_VIEW)
     sys.meta_path.insert(0, late_imports)
-    rng_logger.addFilter(_is_not_about_shared_rng)
     try:
-        with applied(PATCHES):
+        with applied(PATCHES), sharing_the_generator():
             yield
     finally:
-        rng_logger.removeFilter(_is_not_about_shared_rng)
         sys.meta_path.remove(late_imports)
         _swap_torch_everywhere(_TORCH_VIEW, torch)

@@ -18,13 +18,13 @@ def import_megatron(argv: Sequence[str] = ()) -> None:
     """Import `megatron.training`, quietly unless `argv` has `--verbose`."""
     if "megatron.training.training" in sys.modules:
         return
-    import torch
+    from megatron_ext.compat import devices
 
     asks_for_cpu = "--device=cpu" in argv or ("--device", "cpu") in itertools.pairwise(argv)
     with ExitStack() as stack:
         if "--verbose" not in argv:
             stack.enter_context(_silence())
-        if asks_for_cpu or torch.cuda.device_count() == 0:
+        if asks_for_cpu or devices.gpu_count() == 0:
             stack.enter_context(_hidden(_GPU_LIBRARIES))
         try:
             importlib.import_module("megatron.training.training")

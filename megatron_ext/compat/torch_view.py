@@ -48,8 +48,8 @@ class _DeviceType(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, torch.device)
 
-    def __call__(cls, kind: Any, index: Any = None) -> torch.device:
-        return _CPU if _on_cpu(kind) is _CPU else torch.device(kind, index)
+    def __call__(cls, kind: Any, *index: Any) -> torch.device:
+        return _CPU if _on_cpu(kind) is _CPU else torch.device(kind, *index)
 
 
 class _Device(metaclass=_DeviceType):

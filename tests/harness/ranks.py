@@ -10,9 +10,11 @@ from multiprocessing.connection import wait
 TIMEOUT_SECONDS = 150
 
 
-def _serve(connection):
+def _serve(connection, set_up):
     from megatron_ext.compat.imports import import_megatron
 
+    if set_up:
+        set_up()
     import_megatron()
     while job := connection.recv():
         function, arguments, environment = job
@@ -29,8 +31,9 @@ def dist_url():
 
 
 class Ranks:
-    def __init__(self):
-        self._workers = []
+    def __init__(self, set_up=None):
+        """Each worker calls `set_up` once, before it imports Megatron."""
+        self._workers, self._set_up = [], set_up
 
     def __enter__(self):
         return self
@@ -49,7 +52,7 @@ class Ranks:
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,))
+            process = context.Process(target=_serve, args=(theirs, self._set_up))
             process.start()
             theirs.close()
             self._workers.append((process, ours))
