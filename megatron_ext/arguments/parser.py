@@ -1,7 +1,11 @@
 """The parser: upstream's arguments, our changes to them, and the user's."""
 
 import argparse
+import copy
 import difflib
+import functools
+import os
+import sys
 from argparse import Action, ArgumentParser
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -14,6 +18,9 @@ from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.errors import UsageError
 
 ArgumentsProvider = Callable[[ArgumentParser], ArgumentParser]
+
+# The variables that give some of upstream's flags their defaults.
+_READ_BY_UPSTREAM = ("WORLD_SIZE", "LOCAL_RANK")
 
 
 class Parser(ArgumentParser):
@@ -52,12 +59,19 @@ def _expectation(action: Action, words: list[str], error: Exception) -> str:
 
 def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
     """The parser of a training run."""
+    parser = copy.deepcopy(_base_parser(sys.argv[0], *map(os.getenv, _READ_BY_UPSTREAM)))
+    return (provider(parser) if provider else None) or parser
+
+
+@functools.lru_cache(maxsize=8)
+def _base_parser(*_what_it_depends_on: str | None) -> ArgumentParser:
+    """Kept, since upstream parses its own source for the help texts, which takes half a second."""
     parser = add_megatron_arguments(Parser(description="Train a GPT with Megatron-LM's flags."))
     for title, options in OPTION_GROUPS.items():
         ArgumentGroupFactory(options).build_group(parser, f"megatron_ext {title}")
     _add_our_choices(parser)
     parser.own_defaults = {action.dest: action.default for action in reversed(parser._actions)}
-    return (provider(parser) if provider else None) or parser
+    return parser
 
 
 def build_tool_parser(name: str, description: str | None, **groups: type) -> ArgumentParser:
