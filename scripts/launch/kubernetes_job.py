@@ -4,6 +4,7 @@
 import argparse
 import json
 import re
+import sys
 from typing import Any
 
 MASTER_PORT = 29500
@@ -32,6 +33,13 @@ def volume(text: str) -> tuple[str, str]:
     return claim, path
 
 
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         usage="%(prog)s --image IMAGE [OPTIONS] RECIPE [FLAGS]",
@@ -51,12 +59,34 @@ def parse_arguments() -> argparse.Namespace:
         metavar="CLAIM:/PATH",
         help="a persistent volume claim that all pods mount; repeatable",
     )
+    for flag, meaning in (
+        ("--resource", "another resource of each pod, such as rdma/ib=1"),
+        ("--annotation", "an annotation of each pod, such as its second network"),
+        ("--env", "a variable of each pod, such as NCCL_IB_HCA=mlx5"),
+    ):
+        parser.add_argument(
+            flag,
+            type=assignment,
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help=f"{meaning}; repeatable",
+        )
+    parser.add_argument(
+        "--ipc-lock", action="store_true", help="let the pods pin memory, which RDMA needs"
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="RECIPE [FLAGS]")
     args = parser.parse_args()
     if args.words[:1] == ["--"]:
         del args.words[0]
     if not args.words or not args.words[0] or args.words[0].startswith("-"):
         parser.error("name a recipe, or a YAML file that the pods can read, after the options")
+    if args.nodes > 1 and not (args.resource or args.annotation):
+        print(
+            "note: no --resource or --annotation asks for a fast network, so NCCL will probably "
+            "use TCP between the nodes. See docs/clusters.md.",
+            file=sys.stderr,
+        )
     return args
 
 
@@ -75,8 +105,12 @@ def container(args: argparse.Namespace) -> dict[str, Any]:
         ],
         # Kubernetes and then torchrun expand variables in these, and each reads $$ as one $.
         "args": [word.replace("$", "$$$$") for word in args.words],
-        "env": [{"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": INDEX_FIELD}}}],
-        "resources": {"limits": {args.gpu_resource: args.gpus_per_node}},
+        "env": [
+            {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": INDEX_FIELD}}},
+            *({"name": name, "value": value.replace("$", "$$")} for name, value in args.env),
+        ],
+        "resources": {"limits": {args.gpu_resource: args.gpus_per_node, **dict(args.resource)}},
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"] if args.ipc_lock else []}},
         "volumeMounts": [
             {"name": "shared-memory", "mountPath": "/dev/shm"},
             *({"name": f"claim-{i}", "mountPath": path} for i, (_, path) in enumerate(args.volume)),
@@ -101,7 +135,7 @@ def manifest(args: argparse.Namespace) -> dict[str, Any]:
         "completions": args.nodes,
         "parallelism": args.nodes,
         "backoffLimit": 0,  # A pod that starts again alone cannot rejoin the others.
-        "template": {"spec": pod},
+        "template": {"metadata": {"annotations": dict(args.annotation)}, "spec": pod},
     }
     # A headless service gives each pod the name by which the others find it.
     service = {

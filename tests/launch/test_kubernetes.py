@@ -13,7 +13,8 @@ from tests.launch.launchers import AWKWARD_WORDS, launch
 def service_and_job(*words):
     result = launch("kubernetes_job.py", "--image", "trainer:1", *words)
     assert result.returncode == 0, result.stdout
-    return [item["spec"] for item in json.loads(result.stdout)["items"]]
+    manifest = result.stdout[result.stdout.index("{") :]  # A note may come first.
+    return [item["spec"] for item in json.loads(manifest)["items"]]
 
 
 def expanded_by_kubernetes(word):
@@ -51,7 +52,22 @@ def test_claims_are_mounted_and_gpus_requested():
     assert container["args"] == ["tiny"]
 
 
-@pytest.mark.parametrize("option", ["--name=My_Run", "--nodes=0", "--volume=corpus"])
+def test_a_fast_network_is_asked_for_or_its_absence_noted():
+    networks = "k8s.v1.cni.cncf.io/networks"
+    options = ["--nodes=2", "--resource=rdma/ib=1", f"--annotation={networks}=ib0,ib1"]
+    options += ["--env=NCCL_IB_HCA==mlx5_$(x)", "--ipc-lock", "tiny"]
+    template = service_and_job(*options)[1]["template"]
+    (container,) = template["spec"]["containers"]
+    assert template["metadata"]["annotations"] == {networks: "ib0,ib1"}
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/ib": "1"}
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert container["env"][1]["name"] == "NCCL_IB_HCA"
+    assert expanded_by_kubernetes(container["env"][1]["value"]) == "=mlx5_$(x)"
+    assert "use TCP" not in launch("kubernetes_job.py", "--image=a", *options).stdout
+    assert "use TCP" in launch("kubernetes_job.py", "--image=a", "--nodes=2", "tiny").stdout
+
+
+@pytest.mark.parametrize("option", ["--name=My_Run", "--nodes=0", "--volume=corpus", "--env=X"])
 def test_what_kubernetes_would_refuse_is_refused_first(option):
     result = launch("kubernetes_job.py", "--image", "trainer:1", option, "tiny")
     assert result.returncode == 2
