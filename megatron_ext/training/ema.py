@@ -1,7 +1,7 @@
 """An exponential moving average of the trained weights.
 
-With the distributed optimizer, a rank averages only the share that it updates. Checkpoints hold the
-average under the weights' own keys, so it loads in any layout.
+With the distributed optimizer, a rank averages and saves only the share that it updates.
+Checkpoints hold the average under the weights' own keys, so it loads in any layout.
 """
 
 import dataclasses
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.optimizer import DistributedOptimizer
@@ -21,7 +20,9 @@ from torch import Tensor
 from megatron_ext.arguments.checkpoint_folders import step_folder, step_to_load
 from megatron_ext.arguments.tuning_options import EMAOptions
 from megatron_ext.errors import UsageError
+from megatron_ext.training.spans import span_entries
 
+VERSION = 1
 FOLDER = "callbacks/EMA"
 """Within a step's folder."""
 
@@ -50,34 +51,14 @@ def _entries(models: list[Any]) -> Iterator[tuple[str, Any]]:
                 yield f"{number}.{name}", entry
 
 
-def _holding(entry: Any, data: Tensor) -> Any:
-    dtype = {"dtype": data.dtype} if isinstance(entry, ShardedTensor) else {}
-    return dataclasses.replace(entry, data=data, **dtype)
-
-
-def _read(models: list[Any], folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter that is stored in `folder`, and its value there in fp32."""
-    stored = dist_checkpointing.load_tensors_metadata(str(folder))
-    entries = {name: entry for name, entry in _entries(models) if entry.key in stored}
-    blanks = {name: _holding(e, torch.zeros(e.data.shape)) for name, e in entries.items()}
-    loaded = dist_checkpointing.load(blanks, str(folder))
-    return ((entry.data, loaded[name]) for name, entry in entries.items())
-
-
-@torch.no_grad()
-def load_average(models: list[Any], step: Path) -> None:
-    for parameter, average in _read(models, average_in(step)):
-        parameter.copy_(average)
-
-
 @dataclasses.dataclass
 class _Share:
     """The part of one parameter that this rank averages."""
 
     parameter: Tensor
-    span: slice
-    group: dist.ProcessGroup | None
-    """The ranks that have the other parts."""
+    span: slice = dataclasses.field(default_factory=lambda: slice(0, None))
+    replica: int | None = None
+    """This rank's number among those with the same part. `None` if the part is the whole."""
 
     def __post_init__(self) -> None:
         self.average = self.current().clone()
@@ -88,12 +69,17 @@ class _Share:
         whole = self.parameter.detach().view(-1)
         return (whole[self.span] if main is None else main.detach().view(-1)).float()
 
-    def whole(self) -> Tensor:
-        flat = self.average.new_zeros(self.parameter.numel())
-        flat[self.span] = self.average
-        if self.group:
-            dist.all_reduce(flat, group=self.group)
-        return flat.view(self.parameter.shape).cpu()
+
+def load_average(models: list[Any], step: Path) -> None:
+    """Straight into the trained weights. Frozen ones have no average."""
+    folder = str(average_in(step))
+    stored = dist_checkpointing.load_tensors_metadata(folder)
+    wanted = {
+        name: list(span_entries(entry, entry.data.detach().view(-1), 0, None))
+        for name, entry in _entries(models)
+        if entry.key in stored
+    }
+    dist_checkpointing.load(wanted, folder)
 
 
 class EMA(Callback):
@@ -107,21 +93,17 @@ class EMA(Callback):
         self.models = unwrap_model(context.model)
         spans = dict(_optimizer_shares(context.optimizer))
         self.shares = {
-            parameter: _Share(parameter, *spans.get(parameter, (slice(None), None)))
+            parameter: _Share(parameter, *spans.get(parameter, ()))
             for model in self.models
             for parameter in model.parameters()
             if parameter.requires_grad
         }
         if self.seed:
-            seeds = dict(_read(self.models, seed_folder(self.seed)))
-            if self.shares.keys() - seeds.keys():
+            folder, wanted = str(seed_folder(self.seed)), self._averages()
+            stored = dist_checkpointing.load_tensors_metadata(folder)
+            if any(e.key not in stored for _, e in _entries(self.models) if e.data in self.shares):
                 raise UsageError(f"--ema-seed-checkpoint {self.seed} lacks some of the weights.")
-            self._set(seeds)
-
-    def _set(self, averages: dict[Tensor, Tensor]) -> None:
-        for parameter, share in self.shares.items():
-            if parameter in averages:
-                share.average.copy_(averages[parameter].reshape(-1)[share.span])
+            dist_checkpointing.load(wanted, folder)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         options = self.options
@@ -134,18 +116,26 @@ class EMA(Callback):
         for share in self.shares.values() if weight else ():
             share.average.lerp_(share.current(), weight)
 
+    def _averages(self) -> dict[str, list[ShardedTensor]]:
+        """Checkpoint entries that are views of this rank's averages, so nothing is gathered."""
+        averages = {}
+        for name, entry in _entries(self.models):
+            share = self.shares.get(entry.data)
+            if share and len(share.average):
+                entries = span_entries(entry, share.average, share.span.start, share.replica)
+                averages[name] = list(entries)
+        return averages
+
     def state_dict(self) -> dict[str, Any]:
-        wholes = {parameter: share.whole() for parameter, share in self.shares.items()}
-        entries = ((name, e) for name, e in _entries(self.models) if e.data in wholes)
-        averages = {name: _holding(entry, wholes[entry.data]) for name, entry in entries}
-        return {"version": torch.tensor(1), "averages": averages}
+        return {"version": torch.tensor(VERSION), "averages": self._averages()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        averages = state.get("averages", {})
-        self._set({e.data: averages[name] for name, e in _entries(self.models) if name in averages})
+        """The loader has already written the averages, through the views."""
+        if int(state["version"]) > VERSION:
+            raise UsageError("the average was written by a newer megatron_ext. Upgrade to read it.")
 
 
-def _optimizer_shares(optimizer: Any) -> Iterator[tuple[Tensor, tuple[slice, Any]]]:
+def _optimizer_shares(optimizer: Any) -> Iterator[tuple[Tensor, tuple[slice, int]]]:
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         if not isinstance(part, DistributedOptimizer) or part.is_stub_optimizer:
             continue
@@ -154,4 +144,4 @@ def _optimizer_shares(optimizer: Any) -> Iterator[tuple[Tensor, tuple[slice, Any
             if parameter in part.model_param_gbuf_map:
                 own = part._get_model_param_range_map(parameter)["param"]
                 span = slice(own.start, own.end)
-            yield parameter, (span, part.data_parallel_group)
+            yield parameter, (span, part.distributed_optimizer_instance_id)

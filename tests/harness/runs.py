@@ -63,7 +63,8 @@ def train(*flags, base=TINY, **hooks):
         def on_train_step_end(self, context):
             if "lm loss" in context.loss_dict:
                 record.losses.append(float(context.loss_dict["lm loss"]))
-            record.gradient_norms.append(float(context.grad_norm))
+            if context.grad_norm is not None:  # A step that overflows in fp16 has none.
+                record.gradient_norms.append(float(context.grad_norm))
 
         def on_eval_end(self, context):
             if "lm loss" in context.total_loss_dict:
@@ -81,6 +82,30 @@ def train(*flags, base=TINY, **hooks):
     words = shlex.split(" ".join([base, *flags, f"--dist-url {dist_url()}"]))
     pretrain(words, **hooks | {"callbacks": [Recorder(), *hooks.get("callbacks", [])]})
     return record
+
+
+def attempt(function, *arguments):
+    """Its result, or the message of a refusal, which would otherwise end a shared worker."""
+    try:
+        return function(*arguments)
+    except SystemExit as stop:
+        if stop.code != 2:
+            raise
+        return str(stop.__cause__)
+
+
+def stored_weights(step):
+    """By name, whichever kernels and layout have saved them."""
+    from megatron_ext.convert.torch_dist import CheckpointReader
+
+    reader = CheckpointReader(step)
+    return {name: reader[name].double().numpy() for name in reader.shapes}
+
+
+def weight_difference(step, other_step):
+    ours, theirs = stored_weights(step), stored_weights(other_step)
+    assert ours and ours.keys() == theirs.keys()
+    return max(abs(ours[name] - theirs[name]).max() for name in ours)
 
 
 def train_compiled(*flags):
