@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from megatron_ext.arguments.removal import remove_original_params
-from megatron_ext.compat.imports import import_megatron
+from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.errors import UsageError, print_notices, reporting_mistakes
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def parse_args(
 ) -> Namespace:
     """Parse `sys.argv` as Megatron does. Nothing is adapted to this machine yet."""
     with reporting_mistakes():
-        import_megatron(sys.argv[1:])
+        load_megatron_for(sys.argv[1:])
         from megatron_ext.arguments.parsing import read_command
 
         command = read_command(sys.argv[1:], extra_args_provider, ignore_unknown_args)
@@ -44,11 +44,12 @@ def parse_and_validate_args(
     `args_defaults` supplies the arguments that would otherwise be `None`.
     """
     with reporting_mistakes():
-        import_megatron(sys.argv[1:])
+        load_megatron_for(sys.argv[1:])
         from megatron_ext.arguments.parsing import read_command
         from megatron_ext.arguments.validation import register, validate
 
         command = read_command(sys.argv[1:], extra_args_provider, ignore_unknown_args)
+        command.has_callers_step = True
         validate(command, defaults=args_defaults)
         if command.problems:
             raise UsageError(*command.problems)
@@ -79,11 +80,12 @@ def pretrain(
     """
     flags = sys.argv[1:] if argv is None else [str(word) for word in argv]
     with reporting_mistakes():
-        import_megatron(flags)
+        load_megatron_for(flags)
         from megatron_ext.arguments.parsing import read_command
         from megatron_ext.training.run import train
 
         command = read_command(flags, extra_args_provider)
+        command.has_callers_step = forward_step is not None
         if getattr(command.args, "predict_with_generate", False):
             from megatron_ext.finetuning.answers import AnswerScores
 

@@ -13,6 +13,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.arguments.settings import CHECKPOINT
 from megatron_ext.arguments.upstream import blaming_the_flags
+from megatron_ext.compat.storages import on_the_host
 
 # Parts of the architecture that upstream stores and does not restore.
 _ALSO_RESTORED = """
@@ -42,7 +43,7 @@ def read_stored_args(args: Namespace, dest: str) -> tuple[Namespace, Namespace |
     restored, root = copy.copy(args), getattr(args, dest)
     if checkpoint_exists(root):
         restored.ckpt_step = step_to_load(root, args.ckpt_step, [])
-    with redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()), on_the_host():
         result = load_args_from_checkpoint(restored, load_arg=dest)
     restored.ckpt_step = args.ckpt_step
     return restored, result[1] if isinstance(result, tuple) else None

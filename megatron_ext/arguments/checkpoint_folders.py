@@ -28,6 +28,8 @@ class Manifest:
     sizes: dict[str, int]
     validation: dict[str, float]
     """The results of this step's validation, if it had one."""
+    parameter_order: str | None = None
+    """A fingerprint of the order in the distributed optimizer's buckets."""
     version: int = MANIFEST_VERSION
 
     def to_bytes(self) -> bytes:
@@ -47,6 +49,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             str(values["run"]),
             {name: int(size) for name, size in values["sizes"].items()},
             {name: float(score) for name, score in values["validation"].items()},
+            values.get("parameter_order"),
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{MANIFEST} is damaged") from error

@@ -32,6 +32,8 @@ class Command:
     """Once validated: a copy of its config, with the values that `pretrain()` will derive."""
     opens_files: bool = True
     """Off where a command is judged far from its files."""
+    has_callers_step: bool = False
+    """Whether the caller's own forward step will read the batches."""
     read_once: dict[str, Any] = field(default_factory=dict)
     """What has been read from its files, and is needed again."""
     problems: list[str] = field(default_factory=list)

@@ -1,11 +1,17 @@
 """Fits a command to a machine. Defaults adapt, and typed flags never change silently."""
 
 import os
+from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 
+import torch
+
+from megatron_ext.arguments import connections
 from megatron_ext.arguments.address import spans_nodes
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.machine import Machine, find_roctracer
+from megatron_ext.compat import devices
 
 # Switches that change how a model is computed but not which model it is, by what they need.
 # Without that they are refused, or, under --device cpu, turned off with a notice.
@@ -35,6 +41,7 @@ _NEED_TE_LAYERS = """
     logit_dtype tensor_parallel_num_weight_shards expert_tensor_parallel_num_weight_shards
     tensor_parallel_num_sequence_shards
 """
+_NEED_TRITON = "moe_permute_fusion batch_invariant_mode moe_ep_invariant_combine"
 _NEED_A_PACKAGE = {
     "async_save": "nvidia_resiliency_ext",
     "use_persistent_ckpt_worker": "nvidia_resiliency_ext",
@@ -88,7 +95,13 @@ def _choose_device(command: Command, machine: Machine) -> None:
                 "Give it on the command line, or hide the GPUs with CUDA_VISIBLE_DEVICES=''."
             )
         return
-    if not machine.gpus and args.device == "cuda":
+    if machine.unusable_gpus:
+        command.problems.append(
+            f"this machine has GPUs, but torch {torch.__version__} cannot use them: "
+            f"{machine.unusable_gpus}. See docs/hardware.md for its CUDA 12 wheels, or pass "
+            "--device cpu."
+        )
+    elif not machine.gpus and args.device == "cuda":
         command.problems.append(
             "--device cuda: torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
@@ -147,6 +160,9 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
         lacks |= dict.fromkeys(needs_te, "a GPU with Transformer Engine")
     elif args.transformer_impl in ("torch", "local"):
         lacks |= dict.fromkeys(_NEED_TE_LAYERS.split(), "--transformer-impl transformer_engine")
+    if machine.lacks_triton(args.device):
+        lack = f"Triton's kernels, and there is no {machine.missing_compiler(args.device)}"
+        lacks |= dict.fromkeys(_NEED_TRITON.split(), lack)
     for dest, package in _NEED_A_PACKAGE.items():
         if command.changed(dest) and not machine.has(package):
             lacks[dest] = f"the package {package.replace('_', '-')}, which is not installed"
@@ -173,17 +189,44 @@ def _adapt_defaults(command: Command, machine: Machine) -> None:
             command.adapt(bias_gelu_fusion=False)
         if args.normalization != "LayerNorm" or not has_apex("fused_layer_norm_cuda"):
             command.adapt(no_persist_layer_norm=True)
+    if args.multi_latent_attention and not _can_fuse_latent_rope(args, machine):
+        command.adapt(apply_rope_fusion=False)
     if args.transformer_impl == "torch":
         args.create_attention_mask_in_dataloader = False
+    elif args.transformer_impl == "transformer_engine":
+        # TE ignores the dense mask, which is 64 MiB for each sample of 8K tokens.
+        may_be_read = command.has_callers_step or args.spec or args.experimental_attention_variant
+        if args.sft or args.use_varlen_dataset or not may_be_read:
+            command.adapt(create_attention_mask_in_dataloader=False)
 
 
-def cuda_environment(command: Command, machine: Machine) -> dict[str, str]:
-    """The CUDA variables that Megatron insists on, unless the user has set them."""
-    args = command.args
-    name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    if name in os.environ and args.device == "cuda" and not machine.assumed:
-        return {}
+def _can_fuse_latent_rope(args: Namespace, machine: Machine) -> bool:
+    """That kernel is Triton's, only for YaRN, and only for heads of a power of two."""
+    sizes = (args.qk_head_dim, args.qk_pos_emb_head_dim, args.v_head_dim)
+    fits = all(size.bit_count() == 1 for size in sizes)
+    return fits and args.rope_type != "rope" and not machine.lacks_triton(args.device)
+
+
+@contextmanager
+def with_connections(command: Command, machine: Machine) -> Iterator[None]:
+    """For upstream's validation, which insists on a CUDA_DEVICE_MAX_CONNECTIONS of its liking."""
+    args, name = command.args, connections.VARIABLE
+    is_real = args.device == "cuda" and not machine.assumed
+    if is_real and (name in os.environ or devices.generation() >= devices.BLACKWELL):
+        yield
+        return
     if args.use_megatron_fsdp or args.use_torch_fsdp2:
-        return {name: "8"}  # CUDA's own default.
-    splits_layers = args.tensor_model_parallel_size > 1 or args.context_parallel_size > 1
-    return {name: "1"} if splits_layers and not args.overlap_moe_expert_parallel_comm else {}
+        os.environ[name] = "8"  # CUDA's own default.
+    elif connections.upstream_wants_one(vars(args)):
+        os.environ[name] = "1"
+    gains = connections.gains_from_one(vars(args))
+    if is_real and gains:
+        command.notices.append(
+            f"CUDA had started before {name}=1 could be set, so tensor and context parallelism "
+            "may overlap less. Export it before the run."
+        )
+    try:
+        yield
+    finally:
+        if is_real and not gains:
+            os.environ.pop(name, None)

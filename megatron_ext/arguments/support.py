@@ -29,6 +29,10 @@ NEED_LOGITS = (
     "mtp_kl_loss_weight",
     "tensor_metrics",
 )
+_CUDA_GRAPHS = """
+    cuda_graph_impl cuda_graph_modules cuda_graph_scope_deprecated enable_cuda_graph
+    external_cuda_graph
+"""
 # Jobs that need another entry point than a GPT's.
 _NOT_A_GPT_RUN = """
     perform_rl_step vision_pretraining hybrid_layer_pattern hybrid_override_pattern
@@ -56,6 +60,8 @@ def unsupported(command: Command) -> Iterator[str]:
         yield "--init-model-with-meta-device leaves the weights unset without FSDP or --load."
     yield from _odd_rotary_size(command)
     yield from _unsupported_combinations(command)
+    yield from _documents_across_ranks(command)
+    yield from _uncapturable(command)
 
     if args.transformer_impl == "torch":
         lacking = among(NOT_IN_TORCH_LAYERS)
@@ -99,11 +105,45 @@ def _odd_rotary_size(command: Command) -> Iterator[str]:
         yield f"rotary positions turn pairs of channels, so {flags} must be even."
 
 
+def _document_mask(command: Command) -> str | None:
+    """The dest of the flag that keeps documents apart, if one does."""
+    masks = ("sft", "reset_attention_mask", "dataloader_inter_document_masking")
+    return next(filter(command.changed, masks), None)
+
+
+def _documents_across_ranks(command: Command) -> Iterator[str]:
+    """TE takes each document to be shared out by itself, and only SFT's samples are padded so."""
+    args, mask = command.args, _document_mask(command)
+    on_te = args.transformer_impl == "transformer_engine"
+    if on_te and args.context_parallel_size > 1 and mask and mask != "sft":
+        yield (
+            f"with {command.spell('context_parallel_size')}, Transformer Engine would misplace "
+            f"the documents that {command.flag(mask)} keeps apart. Use --transformer-impl torch, "
+            "or leave one of the two out."
+        )
+
+
+def _uncapturable(command: Command) -> Iterator[str]:
+    """A CUDA graph cannot hold a step that reads from the device, as our loss and masks do."""
+    args, mask = command.args, _document_mask(command)
+    if args.transformer_impl != "torch":
+        return
+    for dest in filter(command.changed, _CUDA_GRAPHS.split()):
+        if "full_iteration" in command.spell(dest):
+            yield (
+                f"{command.spell(dest)} cannot capture the loss of --transformer-impl torch. "
+                "Leave it out, or use transformer_engine."
+            )
+        elif mask:
+            yield (
+                f"with --transformer-impl torch, {command.spell(dest)} would replay the first "
+                f"batch's documents of {command.flag(mask)}. Leave one of them out."
+            )
+
+
 def _mtp_across_documents(command: Command) -> Iterator[str]:
     """Only our own MTP loss knows where a mask's documents end."""
-    args = command.args
-    masks = ("reset_attention_mask", "dataloader_inter_document_masking", "sft")
-    mask = next(filter(command.changed, masks), None)
+    args, mask = command.args, _document_mask(command)
     if not (args.mtp_num_layers and mask) or mtp_has_own_tables(args):
         return
     culprits = {"torch": list(filter(command.changed, NEED_LOGITS)), "local": ["transformer_impl"]}
@@ -134,6 +174,11 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
         yield (
             f"{command.spell('num_experts')} with {command.spell('tensor_model_parallel_size')} "
             "needs --sequence-parallel."
+        )
+    if args.mla_down_proj_fusion and args.tensor_model_parallel_size > 1 and not args.skip_train:
+        yield (
+            f"with {command.spell('tensor_model_parallel_size')}, --mla-down-proj-fusion gives the "
+            "rotary key a wrong gradient in megatron-core 0.21. Leave it out."
         )
 
     if args.parallel_linear_impl != "megatron":

@@ -166,11 +166,6 @@ def _overlapped_linears(command: Command) -> None:
 def _attention_kernels(command: Command) -> None:
     args = command.args
     if args.transformer_impl != "torch":
-        if args.multi_latent_attention and args.qk_layernorm and not args.q_lora_rank:
-            command.notices.append(
-                "without --q-lora-rank, Transformer Engine adds a norm that DeepSeek's lacks. "
-                "--transformer-impl torch does not."
-            )
         return
     if command.changed("attention_backend"):
         command.notices.append(

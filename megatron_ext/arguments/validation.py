@@ -1,6 +1,5 @@
 """From a parsed command to one that is fit to run."""
 
-import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from megatron_ext.arguments import rules
 from megatron_ext.arguments.checkpoint_args import apply_checkpoint_args
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.effects import idle_flags
-from megatron_ext.arguments.hardware import cuda_environment, fit_to_machine
+from megatron_ext.arguments.hardware import fit_to_machine, with_connections
 from megatron_ext.arguments.idioms import read_old_idioms
 from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.misfits import misfits
@@ -68,9 +67,11 @@ def validate(
 
     command.notices += idle_flags(command)
 
-    os.environ.update(cuda_environment(command, machine))
     try:
-        with patched(cpu=args.device == "cpu", assumed=machine.assumed):
+        with (
+            with_connections(command, machine),
+            patched(cpu=args.device == "cpu", assumed=machine.assumed),
+        ):
             config = upstream_config(command)
             command.final = finalized(config, command)
             command.problems += rules.impossible_schedule(command, command.final)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import megatron_ext
-from megatron_ext.compat.imports import import_megatron
+from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.errors import reporting_mistakes
 
 COMMANDS = {
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(words[:1] or ["--help"]).command
     with reporting_mistakes():
-        import_megatron(words)
+        load_megatron_for(words)
         try:
             importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])
         except BrokenPipeError:  # Its reader, such as `head`, has seen enough.

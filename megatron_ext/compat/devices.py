@@ -1,10 +1,16 @@
-"""The two questions about GPUs that the rest of the package asks.
+"""Every question about GPUs that the rest of the package asks.
 
 Call them through the module, as `devices.is_cuda(...)`. A test can then answer for a GPU, and so
 run its branches on a CPU or on meta tensors.
 """
 
+import ctypes
+import re
+
 import torch
+
+AMPERE = 8
+BLACKWELL = 10
 
 
 def is_cuda(device: torch.device | str) -> bool:
@@ -14,3 +20,33 @@ def is_cuda(device: torch.device | str) -> bool:
 def gpu_count() -> int:
     """The GPUs that the driver lists. Asking does not start CUDA, so its variables can be set."""
     return torch.cuda.device_count()
+
+
+def generation() -> int:
+    """The major number of this process's GPU's compute capability."""
+    return torch.cuda.get_device_capability()[0]
+
+
+def generation_before_start() -> int | None:
+    """The first GPU's `generation`, without starting CUDA. `None` where NVML cannot tell."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    gpu, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    failed = (
+        nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu))
+        or nvml.nvmlDeviceGetCudaComputeCapability(gpu, ctypes.byref(major), ctypes.byref(minor))
+    )
+    return None if failed else major.value
+
+
+def unusable_reason() -> str | None:
+    """Why this build of torch cannot run on the GPUs that the driver lists."""
+    if not torch.cuda.is_available():
+        return "it cannot start them, most often because the driver is older than its CUDA"
+    built_for = [int(major) for major in re.findall(r"sm_(\d+)\d", str(torch.cuda.get_arch_list()))]
+    if built_for and generation() < min(built_for):
+        return "it has no kernels for GPUs of that age"
+    return None

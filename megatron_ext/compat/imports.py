@@ -24,7 +24,7 @@ def import_megatron(argv: Sequence[str] = ()) -> None:
     with ExitStack() as stack:
         if "--verbose" not in argv:
             stack.enter_context(_silence())
-        if asks_for_cpu or devices.gpu_count() == 0:
+        if asks_for_cpu or devices.gpu_count() == 0 or devices.unusable_reason():
             stack.enter_context(_hidden(_GPU_LIBRARIES))
         try:
             importlib.import_module("megatron.training.training")

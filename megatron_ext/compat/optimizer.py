@@ -1,10 +1,11 @@
-"""Replacements for the optimizer code that Megatron falls back to without TE or Apex."""
+"""Adam's state between torch's and the fused ones, and faster fallbacks without TE or Apex."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER, Adam
 from megatron.core.utils import local_multi_tensor_l2_norm, local_multi_tensor_scale
 
 # How this process runs Adam. A checkpoint written by another one has no say in that.
@@ -14,11 +15,15 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 def with_resumable_adam(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
     def build(*args: Any, **kwargs: Any) -> Any:
         optimizer = build_optimizer(*args, **kwargs)
-        adams = list(_torch_adams(optimizer))
+        adams = _torch_adams(optimizer)
         for adam in adams:
             adam.register_state_dict_post_hook(functools.partial(_lend_step_count, adams))
             adam.register_load_state_dict_pre_hook(_adopt_saved_state)
             adam.register_state_dict_pre_hook(_fill_in_state)
+        for adam in _fused_adams(optimizer):
+            adam.register_load_state_dict_pre_hook(_adopt_state_into_fused)
+            if not optimizer.config.use_precision_aware_optimizer:  # That scales its own moments.
+                adam.register_state_dict_pre_hook(_fill_in_fused_state)
         return optimizer
 
     return build
@@ -35,23 +40,45 @@ def with_fused_adam(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
     return build
 
 
-def _torch_adams(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
+def _inner_optimizers(optimizer: Any) -> Iterator[Any]:
     if hasattr(optimizer, "chained_optimizers"):
         for part in optimizer.chained_optimizers:
-            yield from _torch_adams(part)
-    elif isinstance(optimizer.optimizer, torch.optim.Adam):
+            yield from _inner_optimizers(part)
+    else:
         yield optimizer.optimizer
+
+
+def _torch_adams(optimizer: Any) -> list[torch.optim.Optimizer]:
+    return [each for each in _inner_optimizers(optimizer) if isinstance(each, torch.optim.Adam)]
+
+
+def _fused_adams(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """Transformer Engine's or Apex's, which Megatron takes wherever one is installed."""
+    if USING_PYTORCH_OPTIMIZER:
+        return []
+    return [each for each in _inner_optimizers(optimizer) if isinstance(each, Adam)]
 
 
 def _fill_in_state(adam: torch.optim.Optimizer) -> None:
     """Megatron asks for it before a load, and in fp16 a save can come before the first update."""
     for group in adam.param_groups:
         for parameter in group["params"]:
-            state = adam.state[parameter]
             device = parameter.device if group["fused"] else "cpu"
-            state.setdefault("step", torch.zeros((), device=device))
-            for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
-                state[moment] = torch.zeros_like(parameter)
+            adam.state[parameter].setdefault("step", torch.zeros((), device=device))
+            _fill_in_moments(adam.state[parameter], parameter)
+
+
+def _fill_in_fused_state(adam: torch.optim.Optimizer) -> None:
+    for group in adam.param_groups:
+        group.setdefault("step", 0)
+        for parameter in group["params"]:
+            _fill_in_moments(adam.state[parameter], parameter)
+
+
+def _fill_in_moments(state: dict[str, Any], parameter: torch.Tensor) -> None:
+    for moment in ("exp_avg", "exp_avg_sq"):
+        if moment not in state:
+            state[moment] = torch.zeros_like(parameter)
 
 
 def _lend_step_count(adams: list[Any], adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
@@ -79,12 +106,29 @@ def with_resumable_sgd(build_optimizer: Callable[..., Any]) -> Callable[..., Any
 
 def _adopt_saved_state(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for group, saved_group in zip(adam.param_groups, saved["param_groups"], strict=True):
+        _keep_kind_of_rate(group, saved_group)
         saved_group.update({choice: group[choice] for choice in _KERNEL_CHOICES})
         for index in saved_group["params"]:
             if state := saved["state"].get(index):
                 # The fused Adams of TE and Apex count steps per group, torch's per parameter.
                 step = state.get("step", saved_group.get("step", 0))
                 state["step"] = torch.tensor(float(step))
+
+
+def _adopt_state_into_fused(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """It edits `saved` in place, since TE's Adam reads its argument again after the hooks."""
+    steps = [state.pop("step") for state in saved["state"].values() if "step" in state]
+    for group, saved_group in zip(adam.param_groups, saved["param_groups"], strict=True):
+        _keep_kind_of_rate(group, saved_group)
+        saved_group.setdefault("bias_correction", group["bias_correction"])
+        saved_group["step"] = int(steps[0] if steps else saved_group.get("step", 0))
+
+
+def _keep_kind_of_rate(group: dict[str, Any], saved_group: dict[str, Any]) -> None:
+    """In a CUDA graph the rate is a tensor on this rank's GPU, and otherwise a number."""
+    if "lr" in saved_group:
+        rate = float(saved_group["lr"])
+        saved_group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
 
 
 def batched_l2_norm(original: Callable[..., Any]) -> Callable[..., Any]:

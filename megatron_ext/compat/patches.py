@@ -121,7 +121,8 @@ ALWAYS = [
     Patch(
         "adam-step-counts",
         "A resumed distributed optimizer gives all parameters one step counter, which torch's "
-        "Adam then advances once for each of them. It also asks for state before there is any.",
+        "Adam then advances once for each of them. It also asks for state before there is any, "
+        "and torch's Adam and the fused ones count their steps in different places.",
         "megatron.training.training:get_megatron_optimizer",
         optimizer.with_resumable_adam,
     ),
@@ -158,6 +159,22 @@ WITH_TORCH_KERNELS = [
         "megatron.training.training:warmup_training_kernels",
         returning(None),
     ),
+]
+
+WITHOUT_TRITON = [
+    Patch(
+        "no-triton",
+        "Megatron launches Triton's kernels wherever Triton imports, even if none can be built.",
+        f"megatron.core.{target}",
+        lambda _: False,
+    )
+    for target in (
+        "fusions.fused_bias_swiglu:HAVE_TRITON",
+        "fusions.fused_embedding_wgrad:HAVE_TRITON",
+        "fusions.fused_moe_residual_add:HAVE_TRITON",
+        "fusions.fused_row_copy:HAVE_TRITON",
+        "transformer.attention:HAVE_FUSED_QKV_QKNORM_ROPE",
+    )
 ]
 
 WHEN_ASSUMING_A_CLUSTER = [

@@ -82,10 +82,7 @@ def _get_rng_state(*_args: Any, **_kwargs: Any) -> torch.Tensor:
 
 
 def _set_rng_state(state: torch.Tensor, *_args: Any, **_kwargs: Any) -> None:
-    if state.shape == torch.get_rng_state().shape:
-        torch.set_rng_state(state)
-    else:  # A GPU's checkpoint: its generator is of another kind, and can only seed ours.
-        torch.manual_seed(hash(tuple(state.tolist())))
+    torch.set_rng_state(state)
 
 
 def build_torch_view() -> ModuleType:

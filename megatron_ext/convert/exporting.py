@@ -17,6 +17,7 @@ from torch.distributed.checkpoint import CheckpointException
 from megatron_ext.arguments.checkpoint_args import tokenizer_paths
 from megatron_ext.arguments.checkpoint_folders import step_to_load
 from megatron_ext.arguments.convert_options import ExportOptions
+from megatron_ext.compat.storages import on_the_host
 from megatron_ext.convert.adapters import Merged, Overlaid, write_peft_adapter
 from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized
 from megatron_ext.convert.configs import family_of, write_config
@@ -108,7 +109,8 @@ def open_step(root: Path, number: int | None) -> tuple[Path, Namespace, Weights]
         step = Path(checkpointing.get_load_checkpoint_path(str(root), choice))
         if not (step / "metadata.json").exists():
             raise UsageError(f"{step} is not a torch_dist checkpoint, the only format exported.")
-        with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        # It warns that there is no process group.
+        with warnings.catch_warnings(action="ignore"), on_the_host():
             args = load_common_state_dict(str(step)).get("args")
         if args is None:
             raise UsageError(f"{step} stores no arguments, so its architecture is unknown.")

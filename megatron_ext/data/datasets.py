@@ -17,6 +17,7 @@ class _Guarded(GPTDataset):
     num_samples: int | None
     unique_description: str
     unique_description_hash: str
+    original_type: type
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -26,6 +27,10 @@ class _Guarded(GPTDataset):
         if not asked_for_it:
             # No token is this, so only real padding is masked, and never text with the pad's id.
             self._pad_token_id = _PAD_TOKEN_ID
+
+    def __reduce__(self) -> Any:
+        """Loader workers that are not forked get a pickle, and no module has this class's name."""
+        return _blank_guarded, (self.original_type,), self.__getstate__()
 
     def __len__(self) -> int:
         """A blend rounds each corpus's share up, and so can draw a few samples more than it built.
@@ -75,5 +80,12 @@ def guarded(dataset_type: type) -> type:
     if not issubclass(dataset_type, GPTDataset) or issubclass(dataset_type, MockGPTDataset):
         return dataset_type
     # Under the same name, which is part of the names of the cache's files.
-    bases = (_Guarded,) if dataset_type is GPTDataset else (_Guarded, dataset_type)
-    return type(dataset_type.__name__, bases, {})
+    if dataset_type is GPTDataset:
+        bases: tuple[type, ...] = (_Guarded,)
+    else:
+        bases = (_Guarded, dataset_type)
+    return type(dataset_type.__name__, bases, {"original_type": dataset_type})
+
+
+def _blank_guarded(dataset_type: type) -> Any:
+    return object.__new__(guarded(dataset_type))

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
@@ -18,6 +17,7 @@ from megatron_ext.inference.lean import lean_forward
 from megatron_ext.inference.retro import SteppedCrossAttention
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
+from megatron_ext.kernels.sdpa import sdpa, without_cudnn
 from megatron_ext.models.retro.attention import ChunkedCrossAttention
 
 
@@ -95,9 +95,7 @@ class _CachedAttention(nn.Module):
         batch, heads, count, channels = query.shape
         if count == 1:  # The heads that share keys act as queries, so the keys are read once.
             query = query.reshape(batch, key.shape[1], -1, channels)
-        output = F.scaled_dot_product_attention(
-            query, key, value, seen, scale=scoring.scale, enable_gqa=query.shape[1] != key.shape[1]
-        )
+        output = sdpa(query, key, value, seen, scale=scoring.scale)
         return output.reshape(batch, heads, count, -1)
 
 
@@ -135,7 +133,7 @@ def _is_cached(layer: TransformerLayer) -> bool:
 def stepping(gpt: nn.Module) -> Iterator[Stepper]:
     """Inside, each forward pass of `gpt` takes only the tokens that are new."""
     stepper = Stepper()
-    with ExitStack() as swaps:
+    with ExitStack() as swaps, without_cudnn(next(gpt.parameters()).device):
         for owner in list(gpt.modules()):
             for name, child in list(owner.named_children()):
                 if stand_in := _stand_in(name, child):

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import get_cuda_rng_tracker, set_tensor_model_parallel_attributes
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from megatron_ext.kernels.causal import Scoring, causal_attention
 from megatron_ext.kernels.context_parallel import all_gather_attention, all_to_all_attention
 from megatron_ext.kernels.documents import attend_within_documents, document_bounds
+from megatron_ext.kernels.extra_state import EmptyExtraState
 
 
 def is_document_ids(attention_mask: Tensor | None) -> bool:
@@ -29,9 +31,10 @@ def is_document_ids(attention_mask: Tensor | None) -> bool:
     return attention_mask is not None and attention_mask.ndim == 2
 
 
-class FusedAttention(MegatronModule):
+class FusedAttention(MegatronModule, EmptyExtraState):
     """Causal self-attention, within documents and across context-parallel ranks where asked."""
 
+    config: TransformerConfig
     prefer_tiles = False
 
     def __init__(
@@ -130,6 +133,8 @@ class FusedAttention(MegatronModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None
     ) -> dict[str, Any]:
+        if not isinstance(self.softmax_offset, nn.Parameter):  # TE then stores nothing either.
+            return {f"{prefix}_extra_state": LocalNonpersistentObject(None)}
         return make_sharded_tensors_for_checkpoint(
             self.state_dict(keep_vars=True),
             prefix,

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from megatron_ext.compat import devices
+from megatron_ext.kernels.sdpa import sdpa
 from megatron_ext.kernels.tiled import tiled_attention
 
 _TILE_QUERIES = 256
@@ -32,7 +34,7 @@ class Scoring:
 
     def is_fused_on(self, device: torch.device) -> bool:
         # With dropout, torch's CPU attention silently builds the whole matrix.
-        has_kernel = self.dropout == 0 or device.type != "cpu"
+        has_kernel = self.dropout == 0 or devices.is_cuda(device)
         return has_kernel and self.softcap is None and self.sinks is None
 
 
@@ -76,18 +78,14 @@ def _fused(
     if channels != query.shape[3]:
         width = max(channels, query.shape[3])
         query, key, value = (_widen(tensor, width) for tensor in (query, key, value))
-    sharing = query.shape[1] // key.shape[1]
-    if sharing > 1 and query.is_cuda and (bias is not None or query.dtype == torch.float32):
-        key, value = (tensor.repeat_interleave(sharing, dim=1) for tensor in (key, value))
-    output = F.scaled_dot_product_attention(
+    output = sdpa(
         query,
         key,
         value,
-        attn_mask=bias,
-        dropout_p=scoring.dropout,
+        bias,
         is_causal=bias is None,
+        dropout=scoring.dropout,
         scale=scoring.scale,
-        enable_gqa=query.shape[1] != key.shape[1],
     )
     return output if output.shape[3] == channels else output[..., :channels]
 
@@ -122,7 +120,7 @@ def _band(tile: Tensor, keys: int, window: int | None) -> Tensor:
     template = _band_template(1 << max(keys - 1, 15).bit_length(), window, tile.dtype, tile.device)
     band = template[-tile.shape[2] :, -keys:]
     # A view lets all tiles and layers share one mask, but GPU kernels need it aligned.
-    return band.clone() if tile.is_cuda and keys % 16 else band
+    return band.clone() if devices.is_cuda(tile.device) and keys % 16 else band
 
 
 @functools.lru_cache(maxsize=32)

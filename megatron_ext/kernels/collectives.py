@@ -9,11 +9,13 @@ With W ranks, M tokens in all, and a weight of `[N, K]`:
 import functools
 import importlib
 import socket
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from megatron_ext.compat import devices
 
 
 class Collectives(Protocol):
@@ -88,14 +90,29 @@ class SymmetricMemory:
         return operator(whole, weight.T, "sum", 0, self.group_name)
 
 
+def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
 @functools.cache
 def count_nodes(group: dist.ProcessGroup) -> int:
-    hosts = [""] * group.size()
-    dist.all_gather_object(hosts, socket.gethostname(), group)
-    return len(set(hosts))
+    return len(set(_gathered(socket.gethostname(), group)))
+
+
+@functools.cache
+def _are_peers(group: dist.ProcessGroup) -> bool:
+    """Whether each rank's GPU can reach the memory of all the others."""
+    if count_nodes(group) > 1:
+        return False
+    own = torch.cuda.current_device()
+    others = set(_gathered(own, group)) - {own}
+    # A rank that is shown only its own GPU calls it 0, as all the others then do.
+    sees_them = len(others) == group.size() - 1 and max(others) < devices.gpu_count()
+    reaches_them = sees_them and all(torch.cuda.can_device_access_peer(own, gpu) for gpu in others)
+    return all(_gathered(reaches_them, group))
 
 
 def torch_collectives(group: dist.ProcessGroup, device: torch.device) -> Collectives:
-    sees_its_peers = device.type == "cuda" and group.size() <= torch.cuda.device_count()
-    on_one_nodes_gpus = sees_its_peers and count_nodes(group) == 1
-    return SymmetricMemory(group) if on_one_nodes_gpus else Ring(group)
+    return SymmetricMemory(group) if devices.is_cuda(device) and _are_peers(group) else Ring(group)

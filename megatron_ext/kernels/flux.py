@@ -9,7 +9,10 @@ import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor
 
+from megatron_ext.errors import SharedUsageError
 from megatron_ext.kernels.collectives import count_nodes
+
+_NODES = 1
 
 
 class Flux:
@@ -19,14 +22,18 @@ class Flux:
         # 1.1 moved `transpose_weight` from AGKernel's constructor to its `forward`.
         self.is_1_0 = Version(version).release < (1, 1)
         self.group, self.transpose_weight = group, transpose_weight
-        self.nodes = count_nodes(group)
+        if count_nodes(group) > 1:  # Flux has other operators for that, which are not used here.
+            raise SharedUsageError(
+                "--parallel-linear-impl flux needs each tensor-parallel group on one node. Lower "
+                "--tensor-model-parallel-size, or use --parallel-linear-impl overlap."
+            )
         self._operators: dict[tuple[Any, ...], Any] = {}
         self.flux.init_flux_shm(group)
 
     def _operator(self, kind: Any, *sizes: Any, **options: Any) -> Any:
         # Each holds buffers for one shape, and all layers of that shape share it.
         if (kind, sizes) not in self._operators:
-            self._operators[kind, sizes] = kind(self.group, self.nodes, *sizes, **options)
+            self._operators[kind, sizes] = kind(self.group, _NODES, *sizes, **options)
         return self._operators[kind, sizes]
 
     def _laid_out(self, weight: Tensor) -> Tensor:

@@ -3,10 +3,11 @@
 from contextlib import nullcontext
 from typing import Any
 
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
+
+from megatron_ext.kernels.sdpa import sdpa
 
 
 class FullAttention(MegatronModule):
@@ -22,12 +23,5 @@ class FullAttention(MegatronModule):
         dropout = self.config.attention_dropout if self.training else 0.0
         # Each rank's heads need their own dropout.
         with get_cuda_rng_tracker().fork() if dropout else nullcontext():
-            output = F.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                dropout_p=dropout,
-                scale=self.scale,
-                enable_gqa=query.shape[1] != key.shape[1],
-            )
+            output = sdpa(query, key, value, dropout=dropout, scale=self.scale)
         return output.permute(2, 0, 1, 3).flatten(2)

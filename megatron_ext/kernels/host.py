@@ -1,36 +1,14 @@
-"""Settings of this process that decide how fast the kernels run: compiler, threads, allocator."""
+"""Settings of this process that decide how fast the kernels run: threads and allocator."""
 
 import ctypes
 import os
 import platform
-import shutil
-import sysconfig
 from pathlib import Path
 
 import torch
 
 # The parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def missing_compiler(device: str) -> str | None:
-    """What `torch.compile` lacks on this machine, if anything."""
-    if device == "cpu":
-        default = "clang++" if platform.system() == "Darwin" else "g++"
-        if not shutil.which(os.environ.get("CXX", default)):
-            return "C++ compiler"
-    else:
-        from torch.utils._triton import has_triton
-
-        if not has_triton():
-            return "Triton"
-        if not any(
-            map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])
-        ):
-            return "C compiler"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python.h"
-    return None
 
 
 def share_cores(processes: int) -> int:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.compat import devices
+
 # Logits held at once: what stays in a CPU's cache, and what keeps a GPU's launches rare.
 _TILE_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 # The weight's gradient is rounded to its own precision once per tile.
@@ -79,8 +81,9 @@ def _ratio(actual: Tensor, expected: Tensor) -> float | None:
     return factor_value if fits_value else None
 
 
-def tile_tokens(tokens: int, vocabulary: int, device: str) -> int:
-    tiles = min(_MOST_TILES, -(-tokens * vocabulary // _TILE_ELEMENTS[device]))
+def tile_tokens(tokens: int, vocabulary: int, device: torch.device | str) -> int:
+    elements = _TILE_ELEMENTS["cuda" if devices.is_cuda(device) else "cpu"]
+    tiles = min(_MOST_TILES, -(-tokens * vocabulary // elements))
     return -(-tokens // tiles)
 
 
@@ -93,7 +96,7 @@ def _sweep(
     trains_weight: bool,
 ) -> tuple[Tensor, Any]:
     """All tokens' summaries, and, given the losses' `grad`, the gradients of hidden and weight."""
-    size = tile_tokens(len(hidden), len(weight), hidden.device.type)
+    size = tile_tokens(len(hidden), len(weight), hidden.device)
     buffer = hidden.new_empty(size, len(weight))
     grad_hidden = torch.empty_like(hidden)
     grad_weight = torch.empty_like(weight) if grad is not None and trains_weight else None

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from megatron_ext.kernels.extra_state import EmptyExtraState
+
 
 @torch.compile
 def _rms_norm(rows: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
@@ -30,7 +32,7 @@ def _replicated(config: TransformerConfig, size: int, value: float) -> nn.Parame
     return parameter
 
 
-class _Norm(nn.Module):
+class _Norm(EmptyExtraState):
     returns_residual = False
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:

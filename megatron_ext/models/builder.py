@@ -24,6 +24,7 @@ from megatron.training.vocab_utils import model_vocab_size
 from megatron_ext.kernels.backend import Kernels, TorchBackend
 from megatron_ext.models.freezing import freeze_all_but, is_add_on
 from megatron_ext.models.gpt import GPT
+from megatron_ext.models.latent_attention import correct_latent_attention
 from megatron_ext.models.layers import decoder_spec, layer_spec
 from megatron_ext.models.lora import LoRASettings, attach_adapters
 from megatron_ext.models.mtp import MTPSettings, mtp_spec
@@ -54,6 +55,8 @@ class GPTConfig(GPTModelConfig):
 
     kernels: Kernels = field(default_factory=Kernels)
     mtp: MTPSettings = field(default_factory=MTPSettings)
+    drops_query_norm: bool = False
+    """Whether latent attention on TE's own layers goes without the norm that DeepSeek's lacks."""
     frozen_base: bool = False
     """Whether only Retro's weights, the adapters or the prompt encoder are trained."""
     lora: LoRASettings | None = None
@@ -99,6 +102,11 @@ class GPTBuilder(GPTModelBuilder):
             depths = mtp_block_spec(model, decoder, vp_stage=vp_stage, pp_rank=stages.rank())
         elif config.mtp_num_layers and get_mtp_num_layers_to_build(config, vp_stage, stages.rank()):
             depths = mtp_spec(config, self._last_layer(backend), backend, model.mtp, vocab_size)
+        if config.multi_latent_attention and not model.transformer_layer_spec:
+            layers = [*getattr(decoder, "layer_specs", [decoder])]
+            if depths:
+                layers += [depth.submodules.mtp_model_layer for depth in depths.layer_specs]
+            correct_latent_attention(layers, model.drops_query_norm)
         is_retro = isinstance(config, RetroConfig)
         kind: Callable[..., GPT] = Retro if is_retro else GPT
         if model.prompt:

@@ -1,10 +1,10 @@
 """Megatron's GPT with the fused loss, at the output and at every multi-token prediction depth."""
 
 import itertools
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.multi_token_prediction import process_mtp_loss
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from megatron_ext.kernels.attention import is_document_ids
 from megatron_ext.kernels.context_parallel import as_index, balanced_positions
 from megatron_ext.models.head import LossHead
-from megatron_ext.models.layers import LOCAL_MOE_KEY_ALIASES
 from megatron_ext.models.mtp import MTPSettings
 
 _MTP_BLOCK_INPUTS = (
@@ -32,8 +31,6 @@ class GPT(GPTModel):
     def __init__(self, *, fused_loss: bool, mtp: MTPSettings, **gpt_arguments: Any) -> None:
         super().__init__(**gpt_arguments)
         self.fused_loss, self.mtp_has_own_tables = fused_loss, mtp.own_tables
-        # Megatron's loader tries the aliases that any module declares here. Saving ignores them.
-        self.submodules_config = SimpleNamespace(sharded_state_dict_keys_map=LOCAL_MOE_KEY_ALIASES)
         if fused_loss and self.post_process:
             # In place: a second layer would draw other initial weights than Megatron's.
             self.output_layer.__class__ = LossHead
@@ -85,9 +82,14 @@ class GPT(GPTModel):
         has_mtp = self.mtp_process
         self.mtp_process = has_mtp and self.embedding is not None
         try:
-            return super().sharded_state_dict(*args, **kwargs)
+            shards = super().sharded_state_dict(*args, **kwargs)
         finally:
             self.mtp_process = has_mtp
+        for name, shard in shards.items():
+            # A norm that is stored inside a linear shares the linear's extra state.
+            if getattr(shard, "key", "").endswith("layer_norm__extra_state"):
+                shards[name] = LocalNonpersistentObject(None)
+        return shards
 
     def _postprocess(self, **inputs: Any) -> Tensor:
         hidden, labels = inputs["hidden_states"], inputs["labels"]

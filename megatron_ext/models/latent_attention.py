@@ -1,18 +1,24 @@
-"""Multi-head latent attention without Transformer Engine."""
+"""Multi-head latent attention as DeepSeek has it, without Transformer Engine and with it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.models.backends import get_backend
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
-from megatron.core.transformer import MegatronModule, MLATransformerConfig
+from megatron.core.transformer import MegatronModule, MLATransformerConfig, ModuleSpec
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from megatron_ext.kernels.extra_state import EmptyExtraState
 
-class ReplicatedLinear(MegatronModule):
+
+class ReplicatedLinear(MegatronModule, EmptyExtraState):
     """A linear layer that every tensor-parallel rank holds whole."""
+
+    config: MLATransformerConfig
 
     def __init__(self, config: MLATransformerConfig, outputs: int, tp_group: Any) -> None:
         super().__init__(config)
@@ -42,7 +48,23 @@ class ReplicatedLinear(MegatronModule):
         )
 
 
-class LatentAttention(MLASelfAttention):
+class _SummedRotaryGradient(MLASelfAttention):
+    """All heads share the rotary key, so its gradient is a sum over the tensor-parallel ranks.
+
+    Upstream takes that sum only under sequence parallelism. Without it, the ranks' copies of the
+    down-projection drift apart.
+    """
+
+    def _qkv_down_projection(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        query, latent = super()._qkv_down_projection(hidden_states)
+        if self.tp_group.size() > 1 and not self.config.sequence_parallel:
+            content, rotary = latent.tensor_split([self.config.kv_lora_rank], dim=-1)
+            rotary = copy_to_tensor_model_parallel_region(rotary, group=self.tp_group)
+            latent = torch.cat([content, rotary], dim=-1)
+        return query, latent
+
+
+class LatentAttention(_SummedRotaryGradient):
     """Holds the down-projections whole, as Transformer Engine's layers do.
 
     Upstream's alternative splits them by column, and then gives each rank only its own heads' part
@@ -63,10 +85,26 @@ class LatentAttention(MLASelfAttention):
         # Without a query latent, upstream adds a norm that DeepSeek-V2-Lite does not have.
         return vars(submodules)
 
-    def _qkv_down_projection(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        query, latent = super()._qkv_down_projection(hidden_states)
-        if self.tp_group.size() > 1 and not self.config.sequence_parallel:
-            content, rotary = latent.tensor_split([self.config.kv_lora_rank], dim=-1)
-            rotary = copy_to_tensor_model_parallel_region(rotary, group=self.tp_group)
-            latent = torch.cat([content, rotary], dim=-1)
-        return query, latent
+
+class TELatentAttention(_SummedRotaryGradient):
+    """Upstream's, on Transformer Engine's fused layers."""
+
+    def __init__(self, *args: Any, drops_query_norm: bool, **kwargs: Any) -> None:
+        self.drops_query_norm = drops_query_norm
+        super().__init__(*args, **kwargs)
+
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        kinds = super()._resolve_qk_norm_config(submodules)
+        if self.drops_query_norm:
+            backend = get_backend(self.config.transformer_impl)
+            kinds["linear_q_proj"] = backend.column_parallel_linear()
+        return kinds
+
+
+def correct_latent_attention(layers: Iterable[ModuleSpec], drops_query_norm: bool) -> None:
+    """Put `TELatentAttention` in the place of upstream's."""
+    for layer in layers:
+        attention = layer.submodules.self_attention
+        if getattr(attention, "module", None) is MLASelfAttention:
+            attention.module = TELatentAttention
+            attention.params = attention.params | {"drops_query_norm": drops_query_norm}

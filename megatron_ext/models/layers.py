@@ -32,6 +32,7 @@ _LATENT_ATTENTION_KEYS = {
     "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
 }
 _DENSE_MLP_KEYS = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+FUSED_NORM_KEYS = _ATTENTION_KEYS | _LATENT_ATTENTION_KEYS | _DENSE_MLP_KEYS
 
 # The `local` layers give the norm before the experts a dense MLP's name, unlike all others.
 LOCAL_MOE_KEY_ALIASES = {stored: ours for ours, stored in _DENSE_MLP_KEYS.items()}

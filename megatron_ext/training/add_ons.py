@@ -14,6 +14,7 @@ from megatron_ext.data.corpus import index_fingerprint
 from megatron_ext.errors import UsageError
 from megatron_ext.models.freezing import is_add_on
 from megatron_ext.models.lora import adapters_of
+from megatron_ext.training.other_kernels import forgiving_extra_state
 
 BASE_VERSION = 1
 
@@ -71,7 +72,8 @@ def keeping(add_ons: bool) -> dict[str, Any]:
 def load_base(load: Callable[..., Any], chunks: Any, step: Path) -> None:
     number = None if step.name == "release" else int(step.name.removeprefix("iter_"))
     place = {"load_dir": str(step.parent), "ckpt_step": number, "pretrained_checkpoint": None}
-    load(chunks, None, None, finetune=True, restore_training_state=False, **place, **keeping(False))
+    options = forgiving_extra_state(step, keeping(False))
+    load(chunks, None, None, finetune=True, restore_training_state=False, **place, **options)
 
 
 @torch.no_grad()

@@ -44,6 +44,11 @@ class BatchReader:
             or self._has_mtp(vp_stage)
         )
 
+    def micro_batch_size(self, training: bool) -> int:
+        if training:
+            return self.config.train.micro_batch_size
+        return self.config.validation.eval_micro_batch_size
+
     def read(self, iterator: Iterator[Batch] | None, model: Any, training: bool) -> Batch:
         vp_stage = utils.get_attr_wrapped_model(model, "vp_stage")
         if self.config.model.transformer.sequence_packing_scheduler is not None:
@@ -112,11 +117,7 @@ class BatchReader:
             broadcast_group=group,
             cp_size=config.model.transformer.context_parallel_size,
             tp_rank=group.rank(),
-            micro_batch_size=(
-                config.train.micro_batch_size
-                if training
-                else config.validation.eval_micro_batch_size
-            ),
+            micro_batch_size=self.micro_batch_size(training),
             seq_length=config.model.transformer.max_seq_length_per_sample,
             mtp_on_this_rank=True,  # Sends every field, whatever the stage.
         )

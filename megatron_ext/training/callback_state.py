@@ -3,14 +3,18 @@
 A callback takes part by having `state_dict()` and `load_state_dict(state)`.
 """
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
+
+from megatron_ext.compat.storages import on_the_host
 
 _FOLDER = "callbacks"
 
@@ -47,6 +51,19 @@ def save_states(callbacks: Iterable[Any], step: Path) -> None:
             dist_checkpointing.save({"state": state}, str(folder / name))
 
 
+def _placed_like(loaded: Any, present: Any) -> Any:
+    """A tensor is stored without its device, and goes where the callback has that one now."""
+    if torch.is_tensor(loaded) and torch.is_tensor(present):
+        return loaded.to(present.device)
+    if isinstance(loaded, dict) and isinstance(present, dict):
+        for key in loaded.keys() & present.keys():
+            loaded[key] = _placed_like(loaded[key], present[key])
+    elif type(loaded) in (list, tuple) and type(present) is type(loaded):
+        pairs = zip(loaded, itertools.chain(present, itertools.repeat(None)), strict=False)
+        return type(loaded)(_placed_like(*pair) for pair in pairs)
+    return loaded
+
+
 def load_states(callbacks: Iterable[Any], step: Path) -> list[str]:
     """Returns the names of those that have none there."""
     absent = []
@@ -54,8 +71,9 @@ def load_states(callbacks: Iterable[Any], step: Path) -> list[str]:
         if (path := step / _FOLDER / f"{name}.json").exists():
             callback.load_state_dict(json.loads(path.read_bytes()))
         elif (path := step / _FOLDER / name).is_dir():
-            wanted = {"state": callback.state_dict()}
-            callback.load_state_dict(dist_checkpointing.load(wanted, str(path))["state"])
+            with on_the_host():
+                loaded = dist_checkpointing.load({"state": callback.state_dict()}, str(path))
+            callback.load_state_dict(_placed_like(loaded["state"], callback.state_dict()))
         else:
             absent.append(name)
     return absent

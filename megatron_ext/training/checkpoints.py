@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from megatron.core.dist_checkpointing import load_tensors_metadata
+from megatron.core.dist_checkpointing.serialization import load_sharded_metadata
 from megatron.training import checkpointing
 from megatron.training.config import PretrainConfigContainer
 
@@ -29,10 +30,22 @@ class Checkpoint:
     """Of each stored tensor. Known for the `torch_dist` format only."""
     base: Path | None = None
     """The frozen model's folder, if this one holds only what was trained on top of it."""
+    has_state_by_position: bool = False
+    """Whether it has optimizer state that is stored without the parameters' names."""
 
     @property
     def is_resumed(self) -> bool:
         return not self.weights_only
+
+    @property
+    def kernels(self) -> dict[str, Any]:
+        """The fields of the `Kernels` that saved it. There are none if all were Megatron's."""
+        return self.run_config.get("model", {}).get("kernels", {})
+
+    @property
+    def device(self) -> str:
+        """Megatron's own checkpoints do not say, and are a GPU's."""
+        return "cpu" if getattr(self.args, "device", None) == "cpu" else "cuda"
 
     @property
     def vocabulary_rows(self) -> int | None:
@@ -64,12 +77,19 @@ def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkp
             args=stored,
             base=base,
             run_config=yaml.safe_load(run_config.read_text()) if run_config.exists() else {},
+            has_state_by_position=_has_state_by_position(folder, stored),
             shapes={key: tuple(tensor.global_shape) for key, tensor in tensors.items()},
         )
     except UsageError:
         raise
     except (Exception, SystemExit) as error:  # Each of its formats fails in ways of its own.
         raise UsageError(f"{command.spell(dest)}: cannot read the checkpoint: {error}") from error
+
+
+def _has_state_by_position(folder: Path, stored: Namespace | None) -> bool:
+    if (folder / "metadata.json").exists():
+        return any("optimizer.distributed." in key for key in load_sharded_metadata(str(folder)))
+    return any(folder.glob("mp_rank_*")) and not getattr(stored, "no_save_optim", False)
 
 
 def _require_no_checkpoint(command: Command, dest: str) -> None:

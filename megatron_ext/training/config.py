@@ -12,7 +12,6 @@ from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import mtp_has_own_tables
 from megatron_ext.arguments.support import NEED_LOGITS
 from megatron_ext.kernels.backend import Kernels
-from megatron_ext.kernels.host import missing_compiler
 from megatron_ext.kernels.tiled import beats_torch_kernel
 from megatron_ext.models.builder import GPTConfig
 from megatron_ext.models.lora import LoRASettings
@@ -22,9 +21,9 @@ from megatron_ext.training.add_ons import has_add_ons, has_frozen_base
 from megatron_ext.training.retro import retro_config
 
 
-def choose_compilation(command: Command) -> None:
+def choose_compilation(command: Command, machine: Machine) -> None:
     args = command.args
-    if args.compile and (lacking := missing_compiler(args.device)):
+    if args.compile and (lacking := machine.missing_compiler(args.device)):
         command.notices.append(f"found no {lacking}, so the kernels run uncompiled, and slower.")
         args.compile = False
 
@@ -57,15 +56,26 @@ def with_our_model(
     is_tied = not args.untie_embeddings_and_output_weights
     tied_across_stages = is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1
     is_extended = args.retro_add_retriever or (kernels, mtp) != (Kernels(), MTPSettings())
-    if tied_across_stages or is_extended or has_add_ons(args):
+    drops_query_norm = gets_query_norm(args) and not kernels.change_the_layers and not args.spec
+    whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
+    corrects_attention = drops_query_norm or (args.multi_latent_attention and whole_sequences)
+    if tied_across_stages or is_extended or corrects_attention or has_add_ons(args):
         settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
         if args.retro_add_retriever:
             settings["transformer"] = retro_config(config.model.transformer, args)
             settings["frozen_base"] = args.retro_freeze_base
         if has_add_ons(args):
             settings |= _add_on_settings(args)
-        config.model = GPTConfig(**settings, kernels=kernels, mtp=mtp)
+        config.model = GPTConfig(
+            **settings, kernels=kernels, mtp=mtp, drops_query_norm=drops_query_norm
+        )
     return config
+
+
+def gets_query_norm(args: Namespace) -> bool:
+    """Whether upstream's layers would put a norm before this model's query projection."""
+    has_latent_norms = getattr(args, "multi_latent_attention", False) and args.qk_layernorm
+    return bool(has_latent_norms and not args.q_lora_rank)
 
 
 def _add_on_settings(args: Namespace) -> dict[str, Any]:

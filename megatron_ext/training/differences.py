@@ -12,6 +12,7 @@ from megatron_ext.arguments.retro_project import default_retro_layers
 from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.training.add_ons import has_add_ons
 from megatron_ext.training.checkpoints import Checkpoint
+from megatron_ext.training.parameter_order import other_order
 
 # What decides which weights a model has.
 _SHAPE = """
@@ -79,6 +80,8 @@ def _mismatches(
     wants_optimizer = not checkpoint.weights_only and config.checkpoint.load_optim
     if has_optimizer is False and wants_optimizer and not command.args.skip_train:
         yield f"{checkpoint.folder} has no optimizer state. Pass --no-load-optim or --finetune."
+    if wants_optimizer and not command.args.skip_train:
+        yield from other_order(command.args, config, checkpoint)
     if has_optimizer and wants_optimizer:
         yield from _other_optimizer(command, command.final, checkpoint)
 
@@ -160,12 +163,6 @@ def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) ->
         command.notices.append(
             f"this run differs from {checkpoint.folder}: {listed(changes | meanings)}."
         )
-    has_extra_norm = any("linear_q_proj.layer_norm" in key for key in checkpoint.shapes)
-    if has_extra_norm and args.transformer_impl == "torch":
-        yield (
-            f"{checkpoint.folder} has a norm inside linear_q_proj, which only Transformer Engine's "
-            "latent attention has. Use --transformer-impl transformer_engine."
-        )
 
 
 def _other_retro(stored: Namespace, args: Namespace) -> dict[str, tuple[Any, Any]]:
@@ -225,7 +222,9 @@ def _other_optimizer(
             "--use-distributed-optimizer. Do the same, or start afresh with --no-load-optim."
         )
     model = stored.get("model", {}).get("transformer", {})
-    sizes = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+    sizes = ["tensor_model_parallel_size", "pipeline_model_parallel_size"]
+    if args.num_experts:
+        sizes += ["expert_model_parallel_size", "expert_tensor_parallel_size"]
     moved = [name for name in sizes if model.get(name, getattr(args, name)) != getattr(args, name)]
     reshardable = stored["checkpoint"].get("dist_ckpt_optim_fully_reshardable")
     if moved and was_sharded and not reshardable and args.ckpt_format == "torch_dist":

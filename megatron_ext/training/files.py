@@ -22,6 +22,7 @@ from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import collecting
 from megatron_ext.training.checkpoints import Checkpoint, find_checkpoint
 from megatron_ext.training.differences import mismatches
+from megatron_ext.training.following import follow_checkpoint
 from megatron_ext.training.outputs import check_outputs, unwritable
 from megatron_ext.training.tuning import open_tuning_files
 from megatron_ext.training.vocabulary import settle_vocabulary
@@ -66,6 +67,7 @@ def open_files(
         if checkpoint := find_checkpoint(command, config):
             files.checkpoint = checkpoint
             problems += mismatches(command, config, checkpoint)
+            follow_checkpoint(command, config, checkpoint)
     if files.tokenizer is None:
         return files
     open_tuning_files(command, config, checkpoint)

@@ -19,7 +19,8 @@ from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.arguments.rules import missing_for_training
 from megatron_ext.arguments.validation import register, validate
-from megatron_ext.compat.patches import given_tokenizer, loading_through, patched
+from megatron_ext.compat.patch import applied
+from megatron_ext.compat.patches import WITHOUT_TRITON, given_tokenizer, loading_through, patched
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.errors import SharedUsageError, UsageError, collecting, print_notices
 from megatron_ext.training import process
@@ -55,8 +56,7 @@ def prepare(
         lambda c: missing_for_training(c, needs_data=not own_datasets),
         lambda c: length_from_epochs(c, own_datasets),
     )
-    if not machine.assumed:
-        choose_compilation(command)
+    choose_compilation(command, machine)
     return config and with_our_model(config, command.args, machine)
 
 
@@ -73,7 +73,8 @@ def started(
         if not args.verbose:
             stack.enter_context(_quiet(command))
         save, tracker = args.save, _tracker(args.save)
-        config = prepare(command, Machine.detect(), defaults, own_datasets)
+        machine = Machine.detect()
+        config = prepare(command, machine, defaults, own_datasets)
         files = open_files(command, config, own_datasets)
         if config is None:
             raise UsageError(*command.problems)
@@ -100,6 +101,8 @@ def started(
 
         ours = args.transformer_impl == "torch"
         stack.enter_context(patched(cpu=args.device == "cpu", torch_kernels=ours))
+        if machine.lacks_triton(args.device):
+            stack.enter_context(applied(WITHOUT_TRITON))
         stack.enter_context(given_tokenizer(files.tokenizer).applied())
         if files.checkpoint:
             load = functools.partial(load_into, args, files.checkpoint)

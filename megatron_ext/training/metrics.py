@@ -1,5 +1,6 @@
 """Records a run's metrics at each log line and each validation."""
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ _PEAK_TFLOPS = {
     "H100 NVL": 835,
     "H200 NVL": 835,
     "GB200": 2500,
+    "GH200": 989,
     "A100": 312,
     "H100": 989,
     "H200": 989,
@@ -31,8 +33,14 @@ def known_peak(config: PretrainConfigContainer, device: str) -> float | None:
     model = config.model.transformer
     if device != "cuda" or not (model.bf16 or model.fp16):
         return None
-    name = torch.cuda.get_device_name()
-    return next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None)
+    return peak_of(torch.cuda.get_device_name())
+
+
+def peak_of(gpu_name: str) -> float | None:
+    """Whole words count: an RTX A1000 is no A100."""
+    words = set(re.split(r"[ -]", gpu_name))
+    fitting = (peak for known, peak in _PEAK_TFLOPS.items() if words >= set(known.split()))
+    return next(fitting, None)
 
 
 class Metrics(Callback):

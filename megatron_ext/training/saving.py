@@ -19,9 +19,10 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ext.arguments import checkpoint_folders as folders
 from megatron_ext.arguments.run_options import RetentionOptions
+from megatron_ext.compat.storages import on_the_host
 from megatron_ext.data.atomic import sync, write_atomically
 from megatron_ext.errors import RunFailure, print_notices
-from megatron_ext.training import callback_state, failures, retention
+from megatron_ext.training import callback_state, failures, parameter_order, retention
 from megatron_ext.training.scores import Scores
 
 STAGING = ".saving"
@@ -53,8 +54,10 @@ class Saver(Callback):
         manifest = folders.read_manifest(resumed) if resumed and is_in_place else None
         self.run = manifest.run if manifest else secrets.token_hex(8)
         self.newest = resumed
+        self.parameter_order: str | None = None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
+        self.parameter_order = parameter_order.fingerprint(context.model, context.optimizer)
         if self.root:
             self.checkpoint.save_retain_interval = None  # Upstream would look in the hidden folder.
             if dist.get_rank() == 0:
@@ -64,6 +67,7 @@ class Saver(Callback):
             if absent and dist.get_rank() == 0:
                 print_notices([f"{self.resumed} has no state for {', '.join(absent)}."])
 
+    @on_the_host()
     def save(self, upstream: Callable[..., None], step: int, *args: Any, **options: Any) -> None:
         """In place of upstream's `save_checkpoint`, which it is given."""
         if self.root is None or options.get("save") or options.get("non_persistent_ckpt"):
@@ -94,7 +98,7 @@ class Saver(Callback):
             states.rename(draft / states.name)
         paths = sorted(draft.rglob("*"))
         sizes = {str(p.relative_to(draft)): p.stat().st_size for p in paths if p.is_file()}
-        manifest = folders.Manifest(self.run, sizes, scores)
+        manifest = folders.Manifest(self.run, sizes, scores, self.parameter_order)
         write_atomically(draft / folders.MANIFEST, manifest.to_bytes())
         for path in [*paths, draft]:
             sync(path)

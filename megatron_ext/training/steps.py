@@ -7,8 +7,10 @@ from typing import Any
 
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.utils import make_viewless_tensor, unwrap_model
 from megatron.training import get_timers
 from megatron.training.losses import build_loss_func
+from torch import Tensor
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import RetroOptions
@@ -28,10 +30,29 @@ def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
         timer.start()
         inputs = reader.read(iterator, model, model.training)
         timer.stop()
-        output = model.build_schedule_plan(**inputs) if return_schedule_plan else model(**inputs)
+        if return_schedule_plan:
+            output = model.build_schedule_plan(**inputs)
+        elif inputs.get("packed_seq_params") is None:
+            output = model(**inputs)
+        else:
+            output = _forward_packed(model, inputs, reader.micro_batch_size(model.training))
         return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
 
     return forward_step
+
+
+def _forward_packed(model: Any, inputs: Batch, batch_size: int) -> Tensor:
+    """A packed micro-batch is one long row, but pipeline stages exchange `[sequence, batch]`."""
+    if batch_size == 1:
+        return model(**inputs)
+    gpt = unwrap_model(model)
+    if not gpt.pre_process:
+        gpt.set_input_tensor(gpt.decoder.input_tensor.flatten(end_dim=1)[:, None])
+    output = model(**inputs)
+    if gpt.post_process:
+        return output
+    output = output.view(-1, batch_size, output.shape[2])
+    return make_viewless_tensor(output, requires_grad=True, keep_graph=True)
 
 
 def datasets_for(command: Command, reader: BatchReader) -> Callable[..., Any]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import gradio as gr
 import pandas as pd
-import torch
 
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.yaml_files import recipe_names
+from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import form, runs
 from megatron_ext.ui.preview import Preview, Previewer
@@ -157,7 +157,7 @@ class Page:
     def _start(self, given: dict[Any, Any]) -> list[Any]:
         try:
             words = self._words(given)
-            here = [] if torch.cuda.device_count() else ["--device=cpu"]
+            here = [] if devices.gpu_count() else ["--device=cpu"]
             found = self.previewer(here + words, False, None)
         except UsageError as error:
             found = Preview(list(error.problems), [])

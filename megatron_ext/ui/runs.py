@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES
+from megatron_ext.compat import devices
 from megatron_ext.data.atomic import write_atomically
 from megatron_ext.errors import UsageError
 from megatron_ext.training import metrics_file
@@ -141,5 +140,5 @@ def continuation(checkpoint: str, prompt: str, tokens: str) -> str:
 
 def too_many(processes: int) -> list[str]:
     """A cluster's recipe would otherwise start its hundreds of ranks here."""
-    most = torch.cuda.device_count() or max(2, os.cpu_count() or 1)
+    most = devices.gpu_count() or max(2, os.cpu_count() or 1)
     return [f"this machine can run {most} processes, not {processes}."] * (processes > most)

@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from unittest.mock import Mock
 
 import megatron.core.optimizer
 import pytest
@@ -10,6 +11,7 @@ from megatron.core.activation_policy.recompute import checkpointing
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.distributed.fsdp import mcore_adapter_v1
 from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
+from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, clip_grads
 from megatron.core.tensor_parallel import mappings, random
 from megatron.core.transformer import (
@@ -63,6 +65,7 @@ PROBES = {
     ),
     "compiled-rope": lambda: not any("ro" in f.split("_")[0] for f in SUBMODULES),
     "no-logits-warm-up": lambda: mentions(kernel_warmup, "padded_vocab_size"),
+    "no-triton": lambda: fused_bias_swiglu._use_triton_swiglu(Mock(is_cuda=True), None, None),
     "our-tokenizer": lambda: "tokenizer" not in inspect.signature(training.pretrain).parameters,
     "partial-load": lambda: not mentions(training.setup_model_and_optimizer, "strict="),
     "atomic-save": lambda: mentions(training.save_checkpoint, "shutil.copy("),
@@ -86,6 +89,7 @@ SUBMODULES = SelfAttentionSubmodules.__dataclass_fields__
 ALL_PATCHES = [
     *patches.ALWAYS,
     *patches.WITH_TORCH_KERNELS,
+    *patches.WITHOUT_TRITON,
     *patches.WHEN_ASSUMING_A_CLUSTER,
     *cpu.PATCHES,
     patches.given_tokenizer(None),

@@ -1,5 +1,6 @@
 """The samples that training is given."""
 
+import pickle
 import tempfile
 
 import numpy as np
@@ -40,6 +41,13 @@ def build(kind, config, samples):
 
 def tokens_of(dataset):
     return [dataset[index]["tokens"].tolist() for index in range(len(dataset))]
+
+
+def test_a_dataset_reaches_a_loader_worker_that_is_not_forked(tmp_path):
+    prefix = write_documents(tmp_path / "corpus", [range(30)])
+    dataset = build(OURS, config_of([prefix]), 5)[0]
+    copy = pickle.loads(pickle.dumps(dataset))
+    assert type(copy) is OURS and tokens_of(copy) == tokens_of(dataset)
 
 
 def test_a_corpus_regenerated_under_its_cache(tmp_path):

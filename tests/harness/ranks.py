@@ -13,6 +13,7 @@ TIMEOUT_SECONDS = 150
 def _serve(connection, set_up):
     from megatron_ext.compat.imports import import_megatron
 
+    multiprocessing.set_start_method("fork", force=True)  # For loaders, as under torchrun.
     if set_up:
         set_up()
     import_megatron()
@@ -47,7 +48,7 @@ class Ranks:
             process.join()
         self._workers = []
 
-    def run(self, size, function, *arguments):
+    def run(self, size, function, *arguments, timeout=TIMEOUT_SECONDS):
         """Call a module-level function on `size` ranks, and return each one's result."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
@@ -68,13 +69,13 @@ class Ranks:
                 }
                 connection.send((function, arguments, environment))
             try:
-                return self._collect(connections)
+                return self._collect(connections, min(timeout, TIMEOUT_SECONDS))
             except BaseException:
                 self.stop()  # The other ranks may be waiting for the one that failed.
                 raise
 
-    def _collect(self, connections):
-        results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+    def _collect(self, connections, timeout):
+        results, deadline = {}, time.monotonic() + timeout
         while pending := [each for each in connections if each not in results]:
             if not (ready := wait(pending, deadline - time.monotonic())):
                 raise TimeoutError(f"{len(pending)} ranks did not finish")

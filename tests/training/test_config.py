@@ -26,7 +26,8 @@ def comparable(value):
 
 @pytest.mark.parametrize("flags", UPSTREAM_COMMANDS.values(), ids=UPSTREAM_COMMANDS)
 def test_the_config_for_a_cluster_is_upstreams(flags, argv, monkeypatch):
-    argv(flags)
+    # The one default that differs: TE ignores the dense mask, so we do not build it.
+    argv(f"{flags} --no-create-attention-mask-in-dataloader")
     monkeypatch.setenv("WORLD_SIZE", "64")
     command = read_command(flags.split())
     ours = prepare(command, Machine.cluster())

@@ -5,24 +5,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from tests.harness.matrix import FEATURES
 from tests.harness.runs import DROPOUT, GPT2, LLAMA, largest_difference, train, train_compiled
-
-FEATURES = {
-    "gpt2": GPT2,
-    "llama": LLAMA,
-    "qk-norm": f"{LLAMA} --qk-layernorm --add-qkv-bias",
-    "qk-l2-norm": f"{LLAMA} --qk-l2-norm --attention-output-gate --num-experts 2",
-    "window": f"{LLAMA} --window-size 5,0 --window-attn-skip-freq 2",
-    "rope-scaling": f"{LLAMA} --use-rope-scaling --rotary-percent 0.5 --rotary-interleaved",
-    "yarn": f"{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4",
-    "softcap-and-sinks": f"{LLAMA} --attn-logit-softcapping 2 --softmax-type learnable",
-    "off-by-one": "--softmax-type off-by-one --squared-relu --no-bias-gelu-fusion",
-    "documents": f"{LLAMA} --reset-attention-mask --reset-position-ids --eod-mask-loss",
-    "documents-in-window": f"{GPT2} --reset-attention-mask --window-size 5,0",
-    "mup": f"{LLAMA} --use-mup --mup-base-hidden-size 16",
-    "moe": f"{LLAMA} --num-experts 4 --moe-aux-loss-coeff 0.01 --moe-layer-freq 2 "
-    "--moe-shared-expert-intermediate-size 32",
-}
 
 
 @pytest.mark.parametrize("model", FEATURES.values(), ids=FEATURES)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from megatron_ext.compat import devices
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 
@@ -39,7 +40,7 @@ class Embedder:
 
     @cached_property
     def _model(self) -> Any:
-        dtype = torch.float16 if self.device.type == "cuda" else torch.float32
+        dtype = torch.float16 if devices.is_cuda(self.device) else torch.float32
         transformers.logging.disable_progress_bar()
         model = self._load(transformers.AutoModel, use_safetensors=True, dtype=dtype)
         return model.to(self.device).eval()

@@ -1,0 +1,117 @@
+"""Each feature on Transformer Engine, against our kernels on a CPU or against transformers."""
+
+import json
+import tarfile
+from contextlib import chdir
+
+import pytest
+
+from megatron_ext.cli import main
+from tests.convert.test_trained import FINETUNE, their_loss
+from tests.convert.test_trained import run as run_on_one_sample
+from tests.convert.tiny_models import save_model, tensors_in
+from tests.golden import runs
+from tests.harness.matrix import PP, SHARDED, SP, TP
+from tests.harness.processes import ROOT, TORCHRUN, free_port, run_together
+from tests.harness.runs import attempt, largest_difference, stored_weights, train
+from tests.harness.workloads import LORA, WORKLOADS, largest_gap, numbers_of
+from tests.retro.test_training import RETRO
+from tests.retro.test_training import run as run_retro
+from tests.tuning.runs import TUNING, tune
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda each: each.__name__)
+def test_a_feature_gives_the_cpus_numbers(workload, inputs, te_ranks):
+    (numbers,) = te_ranks.run(1, numbers_of, workload, inputs)
+    assert largest_gap(numbers, numbers_of(workload, inputs)) < 2e-4
+
+
+@pytest.mark.parametrize("layout", [TP, SP, PP])
+def test_sft_with_adapters_on_two_ranks(layout, inputs, te_ranks):
+    flags = f"--sft --data-path {inputs}/chats.jsonl --chat-template {inputs}/template {LORA}"
+    record = te_ranks.run(2, tune, inputs / "llama", flags, layout)[-1]
+    assert largest_difference(record, tune(inputs / "llama", flags)) < 1e-4
+
+
+def test_adapters_and_their_sharded_state_move_to_te(inputs, te_ranks, tmp_path):
+    flags = f"--data-path {inputs}/corpus {LORA} {SHARDED} --train-iters 4"
+    whole = tune(inputs / "llama", flags, f"--save {tmp_path} --save-interval 2")
+    (rest,) = te_ranks.run(1, tune, inputs / "llama", flags, f"--load {tmp_path} --ckpt-step 2")
+    assert rest.losses == pytest.approx(whole.losses[2:], abs=1e-4)
+
+
+def test_retro_on_a_project_and_two_ranks(project, te_ranks, tmp_path):
+    run_retro(project, RETRO, f"--save {tmp_path} --position-embedding-type rope")
+    flags = f"--load {tmp_path} --use-checkpoint-args --finetune"
+    record = te_ranks.run(2, run_retro, project, flags, TP)[0]
+    assert largest_difference(record, run_retro(project, flags)) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["deepseek-v2-lite", "deepseek-v2-groups", "qwen3-moe"])
+def test_an_import_has_transformers_loss_and_exports_whole(case, te_ranks, tmp_path):
+    source = save_model(case, tmp_path / "source")
+    main(["import-hf", str(source), f"{tmp_path}/in"])
+    flags = f"--load {tmp_path}/in --padded-vocab-size 259 --lr 0 --save {tmp_path}/run"
+    (record,) = te_ranks.run(1, run_on_one_sample, flags, FINETUNE)
+    assert record.losses[0] == pytest.approx(their_loss(source), abs=1e-5)
+    main(["export-hf", f"{tmp_path}/run", f"{tmp_path}/out"])
+    assert tensors_in(tmp_path / "out") == tensors_in(source)
+
+
+def test_a_query_norm_is_never_left_out_in_silence(te_ranks, tmp_path):
+    with tarfile.open(ROOT / "tests/golden/b97ff38/files.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    flags = f"{runs.RUNS['latent-te'].command} --load latent-te --finetune"
+    for more in (f"{SP} --parallel-linear-impl overlap", "--transformer-impl torch"):
+        message = te_ranks.run(2, attempt, run_in, tmp_path, f"{flags} {more}")[0]
+        assert "has a norm inside linear_q_proj" in message
+
+
+def run_in(folder, words):
+    with chdir(folder):
+        runs.run_command(words)
+
+
+def test_the_command_under_torchrun(inputs, tmp_path):
+    """It resumes a CPU's run with TP 2 + SP, and makes that run's next update."""
+    flags = f"--data-path {inputs}/corpus --lr 1e-3 --make-vocab-size-divisible-by 128"
+    tune(inputs / "llama", flags, f"--save {tmp_path}/a --save-interval 2")
+    resume = f"--load {tmp_path}/a --ckpt-step 2 --save {tmp_path}/b {SP}"
+    launcher = [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2", "--module"]
+    with chdir(ROOT):
+        (result,) = run_together(
+            [*launcher, "tests.te_on_cpu", "train", *f"{TUNING} {flags} {resume}".split()]
+        )
+    assert result.returncode == 0, result.stdout
+    assert "transformer_engine" in result.stdout and "was saved on a CPU" in result.stdout
+    assert "CUDA had started" not in result.stdout
+    ours, theirs = (stored_weights(tmp_path / run / "iter_0000003") for run in "ab")
+    assert max(abs(ours[name][:259] - theirs[name][:259]).max() for name in ours) < 1e-5
+    assert json.loads((tmp_path / "b/metrics.jsonl").read_text().splitlines()[-1])["step"] == 3
+
+
+def masks_in_batches(flags, brings_step):
+    """Whether the samples hold a dense mask."""
+    from megatron.training.callbacks import Callback
+    from megatron.training.global_vars import get_run_config
+
+    from megatron_ext.training.batches import BatchReader
+    from megatron_ext.training.steps import gpt_forward_step
+
+    seen = []
+
+    class Witness(Callback):
+        def on_train_start(self, context):
+            seen.append(get_run_config().data.creates_attention_mask())
+
+    def step(*arguments):
+        return gpt_forward_step(BatchReader(get_run_config(), "cpu", False))(*arguments)
+
+    train(flags, callbacks=[Witness()], forward_step=step if brings_step else None)
+    return seen[0]
+
+
+def test_the_dense_mask_is_built_only_for_a_callers_own_step(te_ranks):
+    flags = "--mock-data --train-iters 1"
+    found = [te_ranks.run(1, masks_in_batches, flags, own)[0] for own in (False, True)]
+    assert found == [False, True]
