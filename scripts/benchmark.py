@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks.shapes import SHAPES, Side
+from benchmarks.shapes import ALL_SHAPES, SHAPES, Side
 from benchmarks.sides import DEVICE, gemm_rate, run_side
 
 
 def sides_of(shape_name: str) -> list[Side]:
-    shape = SHAPES[shape_name]
+    shape = ALL_SHAPES[shape_name]
     vendors = shape.vendors if DEVICE == "cuda" else ()
     return [*shape.sides, *(side for side in vendors if importlib.util.find_spec(side.name))]
 
 
 def measure(shape_name: str, index: int, options: argparse.Namespace) -> dict[str, Any]:
     launcher = [sys.executable]
-    if (processes := SHAPES[shape_name].processes) > 1:
+    if (processes := ALL_SHAPES[shape_name].processes) > 1:
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={options.port}"]
     with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +56,7 @@ def compare(shape_name: str, rate: float, options: argparse.Namespace) -> bool:
     seconds = [statistics.median(s for run in runs for s in run["seconds"]) for runs in by_side]
     peaks = [statistics.median(run["peak_bytes"] for run in runs) for runs in by_side]
     # Ranks on a CPU share the cores that the rate was measured on. On GPUs each has its own.
-    devices = SHAPES[shape_name].processes if DEVICE == "cuda" else 1
+    devices = ALL_SHAPES[shape_name].processes if DEVICE == "cuda" else 1
     flops, first = rounds[0][0]["flops"] / devices, sides[0].name
     print(f"\n{shape_name}\n")
     print(
@@ -75,7 +75,9 @@ def compare(shape_name: str, rate: float, options: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", help=f"any of {', '.join(SHAPES)}; all by default")
+    parser.add_argument(
+        "shapes", nargs="*", help=f"any of {', '.join(ALL_SHAPES)}; by default {', '.join(SHAPES)}"
+    )
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each round")
     parser.add_argument("--rounds", type=int, default=2, help="times that each side is started")
     parser.add_argument(
@@ -85,23 +87,23 @@ def main() -> None:
     parser.add_argument("--side", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.shapes) - set(SHAPES):
-        parser.error(f"unknown shape {unknown.pop()}; choose from {', '.join(SHAPES)}")
+    if unknown := set(options.shapes) - set(ALL_SHAPES):
+        parser.error(f"unknown shape {unknown.pop()}; choose from {', '.join(ALL_SHAPES)}")
     if min(options.steps, options.rounds) < 1:
         parser.error("--steps and --rounds must be at least 1")
 
     if options.side is not None:
         name = options.shapes[0]
         side = sides_of(name)[options.side]
-        run_side(SHAPES[name], side, options.steps, options.same_allocator, options.result)
+        run_side(ALL_SHAPES[name], side, options.steps, options.same_allocator, options.result)
         return
     rate = gemm_rate()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(f"{device}, torch {torch.__version__}, bf16 GEMM rate {rate / 1e9:.0f} GFLOP/s")
     all_ran = True
     for name in options.shapes or SHAPES:
-        if DEVICE == "cuda" and SHAPES[name].processes > torch.cuda.device_count():
-            print(f"\n{name}: skipped, it needs {SHAPES[name].processes} GPUs")
+        if DEVICE == "cuda" and ALL_SHAPES[name].processes > torch.cuda.device_count():
+            print(f"\n{name}: skipped, it needs {ALL_SHAPES[name].processes} GPUs")
         else:
             all_ran &= compare(name, rate, options)
     sys.exit(not all_ran)

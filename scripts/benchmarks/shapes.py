@@ -1,6 +1,6 @@
 """The models that are timed, and who is timed on each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Shape:
     hidden: int = 512
     ffn: int = 1408
     heads: int = 8
+    groups: int = 8
+    """Of heads that share their keys."""
     vocabulary: int = 32000
     sequence: int = 1024
     micro_batch: int = 2
@@ -38,6 +40,7 @@ class Shape:
     """More sides on a GPU, each where the module of its name is installed."""
 
     def megatron_flags(self) -> list[str]:
+        grouped = f"--group-query-attention --num-query-groups {self.groups}"
         return f"""
             --num-layers {self.layers} --hidden-size {self.hidden} --ffn-hidden-size {self.ffn}
             --num-attention-heads {self.heads} --swiglu --normalization RMSNorm
@@ -46,6 +49,7 @@ class Shape:
             --max-position-embeddings {self.sequence} --micro-batch-size {self.micro_batch}
             --global-batch-size {self.global_batch} --mock-data --tokenizer-type NullTokenizer
             --vocab-size {self.vocabulary} --eval-iters 0 {self.extra_flags}
+            {grouped if self.groups < self.heads else ""}
         """.split()
 
 
@@ -79,3 +83,20 @@ SHAPES = {
         vendors=(TRANSFORMER_ENGINE, FLUX),
     ),
 }
+
+# For scripts/gpu_check.sh: Llama 3.2 1B, and a toy with which a CPU rehearses it.
+_ON_ONE_GPU = Shape(vendors=(TRANSFORMER_ENGINE,))
+GPU_SHAPES = {
+    "llama-1b": replace(
+        _ON_ONE_GPU,
+        layers=16,
+        hidden=2048,
+        ffn=8192,
+        heads=32,
+        vocabulary=128256,
+        sequence=2048,
+        global_batch=16,
+    ),
+    "toy": replace(_ON_ONE_GPU, layers=1, hidden=64, ffn=64, groups=2, vocabulary=256, sequence=32),
+}
+ALL_SHAPES = SHAPES | GPU_SHAPES

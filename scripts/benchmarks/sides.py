@@ -79,6 +79,7 @@ def _time_transformers(
         hidden_size=shape.hidden,
         intermediate_size=shape.ffn,
         num_attention_heads=shape.heads,
+        num_key_value_heads=shape.groups,
         vocab_size=shape.vocabulary,
         max_position_embeddings=shape.sequence,
         tie_word_embeddings=True,
@@ -86,7 +87,8 @@ def _time_transformers(
         attn_implementation="sdpa",
     )
     # Its fastest setting: bf16 throughout, without the fp32 weights and gradients of Megatron.
-    model = LlamaForCausalLM(config).to(DEVICE, torch.bfloat16).train()
+    with torch.device(DEVICE):
+        model = LlamaForCausalLM(config).to(torch.bfloat16).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     loss_of = _LossOf(torch.compile(model))
     micro_batches = shape.global_batch // shape.micro_batch
