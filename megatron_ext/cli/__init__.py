@@ -29,6 +29,8 @@ COMMANDS = {
     "classify": "label texts with such a classifier",
     "retro": "build the database, index and neighbours that Retro trains with",
 }
+# These build their models on the CPU, also on a GPU node. Transformer Engine must not load there.
+_ON_THE_CPU = ("import-hf", "export-hf", "plan", "rehearse")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -44,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(words[:1] or ["--help"]).command
     with reporting_mistakes():
-        load_megatron_for(words)
+        load_megatron_for([*words, "--device=cpu"] if command in _ON_THE_CPU else words)
         try:
             importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])
         except BrokenPipeError:  # Its reader, such as `head`, has seen enough.

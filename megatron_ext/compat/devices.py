@@ -1,4 +1,4 @@
-"""Every question about GPUs that the rest of the package asks.
+"""The questions about GPUs that decide which branch the rest of the package takes.
 
 Call them through the module, as `devices.is_cuda(...)`. A test can then answer for a GPU, and so
 run its branches on a CPU or on meta tensors.

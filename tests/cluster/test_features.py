@@ -1,6 +1,7 @@
 """Each feature on Transformer Engine, against our kernels on a CPU or against transformers."""
 
 import json
+import sys
 import tarfile
 from contextlib import chdir
 
@@ -88,6 +89,16 @@ def test_the_command_under_torchrun(inputs, tmp_path):
     ours, theirs = (stored_weights(tmp_path / run / "iter_0000003") for run in "ab")
     assert max(abs(ours[name][:259] - theirs[name][:259]).max() for name in ours) < 1e-5
     assert json.loads((tmp_path / "b/metrics.jsonl").read_text().splitlines()[-1])["step"] == 3
+
+
+def test_what_needs_no_gpu_also_runs_on_a_gpu_node(inputs, tmp_path):
+    command = [sys.executable, "-m", "tests.te_on_cpu"]
+    with chdir(ROOT):
+        results = run_together(
+            [*command, "export-hf", inputs / "llama", tmp_path / "out", "--verify"],
+            [*command, "plan", "--config=deepseek-v2-lite", "--world-size=8"],
+        )
+    assert [result.returncode for result in results] == [0, 0], results
 
 
 def masks_in_batches(flags, brings_step):

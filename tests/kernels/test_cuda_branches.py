@@ -1,6 +1,7 @@
 """The branches that only a GPU takes, forced on meta tensors and on the CPU."""
 
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from megatron_ext.kernels import collectives, flux, loss
 from megatron_ext.kernels.causal import Scoring, causal_attention
 from megatron_ext.kernels.sdpa import sdpa
 from tests.harness import stand_ins
+from tests.harness.processes import ROOT
 from tests.harness.ranks import dist_url
 from tests.harness.runs import LLAMA, train
 from tests.kernels.test_attention import assert_same, by_the_book, tensors
@@ -39,6 +41,13 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
     return seen
+
+
+def test_no_other_module_asks_a_tensor_for_its_kind_of_device():
+    asking = re.compile(r"(?<!devices)\.is_cuda|device\.type\b")
+    package = ROOT / "megatron_ext"
+    paths = (path for path in package.rglob("*.py") if path.parent != package / "compat")
+    assert [path.name for path in paths if asking.search(path.read_text())] == []
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ one tells everybody that there is, and keeps the ways in which a GPU is stricter
 """
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from importlib.machinery import PathFinder, SourceFileLoader
 
 import torch
@@ -48,8 +48,8 @@ VIEW = _build_view()
 
 
 def _over_gloo(make_group):
-    def make(*args, backend=None, **options):
-        return make_group(*args, backend=backend and "gloo", **options)
+    def make(backend=None, *args, **options):
+        return make_group("gloo" if backend == "nccl" else backend, *args, **options)
 
     return make
 
@@ -74,6 +74,8 @@ def _staying_here(to):
 
 
 _PATCHES = [
+    # `check` enters the CPU layer, and this one does all that it would.
+    Patch("layer", "", "megatron_ext.compat.cpu:cpu_layer", lambda _: nullcontext),
     Patch("to-cuda", "", "torch:Tensor.to", _staying_here),
     Patch("nccl", "", "torch.distributed:init_process_group", _over_gloo),
     Patch("is-cuda", "", "torch:Tensor.is_cuda", _cuda_to_transformer_engine),
@@ -99,9 +101,14 @@ class _Finder:
     """Gives each module the view as soon as it has been imported."""
 
     def __init__(self, hooks):
-        self.hooks = hooks
+        self.hooks, self.is_idle = hooks, False
 
     def find_spec(self, name, path, target=None):
+        if sys.modules.get("transformer_engine", "not imported") is None:
+            # The product has chosen the CPU, as with --device cpu, and its own layer takes over.
+            self.is_idle = True
+        if self.is_idle:
+            return None
         spec = PathFinder.find_spec(name, path) if name.startswith(_BELIEVERS) else None
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return spec
