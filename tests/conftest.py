@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -11,6 +12,17 @@ from tests.harness.ranks import Ranks
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 import_megatron()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported need not be searched after each test.
+
+
+@pytest.fixture(autouse=True)
+def collected():
+    """A run leaves some twenty process groups in cycles, each with a busy thread."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

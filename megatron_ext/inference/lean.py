@@ -17,6 +17,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
+from megatron_ext.compat import devices
 from megatron_ext.kernels.norms import LayerNorm, RMSNorm
 
 Step = Callable[[Tensor], Tensor]
@@ -28,7 +29,7 @@ _FEW_ROWS = 32
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = inputs.numel() // inputs.shape[-1]
-    if not (1 < rows <= _FEW_ROWS and inputs.is_cpu):
+    if devices.is_cuda(inputs.device) or not 1 < rows <= _FEW_ROWS:
         return F.linear(inputs, weight, bias)
     # For a few rows, a CPU's BLAS is faster with the large matrix on the left.
     output = (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)

@@ -13,6 +13,7 @@ from megatron.training import checkpointing
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.checkpoint_args import read_stored_args
+from megatron_ext.arguments.checkpoint_folders import step_folder, tracked_step
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.retro_rules import stored_retro
 from megatron_ext.errors import UsageError
@@ -32,6 +33,8 @@ class Checkpoint:
     """The frozen model's folder, if this one holds only what was trained on top of it."""
     has_state_by_position: bool = False
     """Whether it has optimizer state that is stored without the parameters' names."""
+    resumed_step: Path | None = None
+    """The step with a resumed run's manifest and callbacks' state. It is never non-persistent."""
 
     @property
     def is_resumed(self) -> bool:
@@ -59,21 +62,22 @@ class Checkpoint:
 
 def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkpoint | None:
     args = command.args
-    dest = "load" if checkpointing.checkpoint_exists(args.load) else "pretrained_checkpoint"
-    if not checkpointing.checkpoint_exists(root := getattr(args, dest)):
-        _require_no_checkpoint(command, dest if root else "load")
-        return None
+    has_first = not checkpointing.checkpoint_exists(args.load) and args.pretrained_checkpoint
+    dest = "pretrained_checkpoint" if has_first else "load"
     try:
-        folder = Path(checkpointing.get_load_checkpoint_path(root, config.checkpoint))
-        if "://" not in root and not folder.is_dir():
-            present = ", ".join(sorted(path.name for path in Path(root).glob("iter_*"))[-5:])
-            raise UsageError(f"{folder} does not exist. {root} has: {present or 'no checkpoint'}.")
+        tracked = _tracked_step(getattr(args, dest), config)
+        folder = _later_non_persistent_step(getattr(args, dest), tracked, config) or tracked
+        if folder is None:
+            _require_no_checkpoint(command, dest)
+            return None
+        weights_only = args.finetune or dest != "load" or folder.name == "release"
         run_config, has_index = folder / "run_config.yaml", (folder / "metadata.json").exists()
         base = find_base(stored := read_stored_args(args, dest)[1], args.base_checkpoint)
         tensors = load_tensors_metadata(str(base or folder)) if has_index else {}
         return Checkpoint(
             folder,
-            weights_only=args.finetune or dest != "load" or folder.name == "release",
+            weights_only=weights_only,
+            resumed_step=None if weights_only else tracked,
             args=stored,
             base=base,
             run_config=yaml.safe_load(run_config.read_text()) if run_config.exists() else {},
@@ -84,6 +88,32 @@ def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkp
         raise
     except (Exception, SystemExit) as error:  # Each of its formats fails in ways of its own.
         raise UsageError(f"{command.spell(dest)}: cannot read the checkpoint: {error}") from error
+
+
+def _tracked_step(root: str | None, config: PretrainConfigContainer) -> Path | None:
+    if root is None or not checkpointing.checkpoint_exists(root):
+        return None
+    folder = Path(checkpointing.get_load_checkpoint_path(root, config.checkpoint))
+    if "://" not in root and not folder.is_dir():
+        present = ", ".join(sorted(path.name for path in Path(root).glob("iter_*"))[-5:])
+        raise UsageError(f"{folder} does not exist. {root} has: {present or 'no checkpoint'}.")
+    return folder
+
+
+def _later_non_persistent_step(
+    root: str | None, tracked: Path | None, config: PretrainConfigContainer
+) -> Path | None:
+    """Megatron prefers it, so it is the one to hold against the flags."""
+    policy = config.checkpoint
+    place = policy.non_persistent_global_ckpt_dir or (root and Path(root, "non_persistent"))
+    if policy.non_persistent_ckpt_type != "global" or not place:
+        return None
+    if (step := tracked_step(place)) is None:
+        return None
+    folder = step_folder(place, step)
+    # The names are padded with zeros, so they sort as their steps do.
+    is_later = tracked is None or tracked.name == "release" or folder.name >= tracked.name
+    return folder if is_later else None
 
 
 def _has_state_by_position(folder: Path, stored: Namespace | None) -> bool:

@@ -1,5 +1,6 @@
 """How a job's checkpoint is loaded: by upstream, in one part or two, with no weight missing."""
 
+import functools
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from megatron.core.utils import unwrap_model
 
 from megatron_ext.compat.storages import on_the_host
+from megatron_ext.errors import UsageError
+from megatron_ext.models.retro.model import is_retro_weight
 from megatron_ext.training import add_ons, other_kernels
 from megatron_ext.training.checkpoints import Checkpoint
 from megatron_ext.training.ema import load_average
@@ -39,13 +42,18 @@ def load_into(
     if checkpoint.shapes:
         options = other_kernels.forgiving_extra_state(checkpoint.folder, options)
 
-    if checkpoint.lacks_retrieval_of(args):
-        result = load_gpt_into_retro(load, chunks, optimizer, *more, **options)
-    elif any(checkpoint.folder.glob("mp_rank_*")):
-        with other_kernels.renaming_weights(models, checkpoint.folder):
-            result = load(chunks, optimizer, *more, **options)
-    else:
+    fits_retro = checkpoint.lacks_retrieval_of(args)
+    if fits_retro:
+        load = functools.partial(load_gpt_into_retro, load)
+    is_torch_format = any(checkpoint.folder.glob("mp_rank_*"))
+    with other_kernels.renaming_weights(models if is_torch_format else []) as missing:
         result = load(chunks, optimizer, *more, **options)
+    # In the torch format, upstream answers a missing weight with a print, and goes on.
+    if lacking := [name for name in missing if not (fits_retro and is_retro_weight(name))]:
+        raise UsageError(
+            f"{checkpoint.folder} lacks {len(lacking)} of this model's weights, such as "
+            f"{min(lacking)}."
+        )
     if args.use_ema and (checkpoint.weights_only or args.skip_train):
         load_average(models, checkpoint.folder)
         if optimizer is not None:

@@ -14,7 +14,6 @@ from typing import Any
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 from megatron.core.dist_checkpointing.serialization import load_sharded_metadata
 
-from megatron_ext.errors import UsageError
 from megatron_ext.models.layers import FUSED_NORM_KEYS, LOCAL_MOE_KEY_ALIASES
 
 _EXTRA_STATE = "._extra_state"
@@ -54,8 +53,8 @@ def unfused_name(name: str) -> str:
 
 
 @contextmanager
-def renaming_weights(models: list[Any], step: Path) -> Iterator[None]:
-    """For the `torch` format. Upstream would answer a missing weight with a print, and go on."""
+def renaming_weights(models: list[Any]) -> Iterator[set[str]]:
+    """For a load in the `torch` format. The set gets the weights that it has under no name."""
     missing: set[str] = set()
 
     def rename(model: Any, stored: dict[str, Any], *_: Any) -> None:
@@ -74,8 +73,4 @@ def renaming_weights(models: list[Any], step: Path) -> Iterator[None]:
     with ExitStack() as hooks:
         for model in models:
             hooks.enter_context(model.register_load_state_dict_pre_hook(rename))
-        yield
-    if missing:
-        raise UsageError(
-            f"{step} lacks {len(missing)} of this model's weights, such as {min(missing)}."
-        )
+        yield missing

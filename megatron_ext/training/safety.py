@@ -32,7 +32,7 @@ def safeguarded(job: Job, args: Namespace, others: list[Callback]) -> Iterator[l
         peak = args.peak_tflops or known_peak(config, args.device)
         callbacks.append(Metrics(path, args.seq_length, peak))
 
-    resumed = loaded.folder if loaded and loaded.is_resumed else None
+    resumed = loaded.resumed_step if loaded else None
     saver = Saver(config, retention, scores, list(callbacks), resumed)
     with ExitStack() as stack:
         stack.enter_context(saving_through(saver.save).applied())

@@ -43,9 +43,9 @@ def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
 
 def _forward_packed(model: Any, inputs: Batch, batch_size: int) -> Tensor:
     """A packed micro-batch is one long row, but pipeline stages exchange `[sequence, batch]`."""
-    if batch_size == 1:
-        return model(**inputs)
     gpt = unwrap_model(model)
+    if batch_size == 1 or gpt.config.variable_seq_lengths:  # With those, the shape is sent too.
+        return model(**inputs)
     if not gpt.pre_process:
         gpt.set_input_tensor(gpt.decoder.input_tensor.flatten(end_dim=1)[:, None])
     output = model(**inputs)

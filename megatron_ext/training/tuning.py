@@ -83,7 +83,7 @@ def tuning(command: Command, loaded: Checkpoint | None) -> Iterator[list[Callbac
     """Yields the callbacks."""
     args, callbacks = command.args, list[Callback]()
     if args.ema_decay and not args.skip_train:
-        resumed = loaded.folder if loaded and loaded.is_resumed else None
+        resumed = loaded.resumed_step if loaded else None
         callbacks.append(ema.EMA(EMAOptions.from_args(args), resumed))
     if args.logits_load_directory:
         callbacks.append(distillation.UnharmedLogits())

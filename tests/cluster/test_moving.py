@@ -16,8 +16,10 @@ from tests.harness.runs import (
     attempt,
     largest_difference,
     train,
+    update_error,
     weight_difference,
 )
+from tests.harness.workloads import RETRO
 
 RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
 SMALL = "--num-layers 2 --global-batch-size 4 --eval-iters 0 --train-iters 3"
@@ -102,10 +104,12 @@ def test_each_way_out_of_a_refusal_works(first, second, run, unbroken, tmp_path)
     ],
 )
 def test_other_optimizers_and_precisions_move_too(first, second, more, run, unbroken, tmp_path):
-    saved = unbroken(first, f"{LLAMA} {more}")
-    run(second, LLAMA, more, resumed_from(saved, tmp_path))
-    # In bf16, that is two steps of the rounding of a weight near 1.
-    assert drift(tmp_path, saved) < (2e-2 if "bf16" in more else 1e-5)
+    flags = f"{LLAMA} {more} --lr 1e-2"  # The update must be larger than bf16's rounding.
+    saved = unbroken(first, flags)
+    run(second, flags, resumed_from(saved, tmp_path / "kept"))
+    run(second, flags, resumed_from(saved, tmp_path / "lost"), "--no-load-optim")
+    assert update_error(tmp_path / "kept", saved) < (0.1 if "bf16" in more else 1e-3)
+    assert update_error(tmp_path / "lost", saved) > 0.3
 
 
 def test_a_run_that_goes_there_and_back_counts_its_steps(run, unbroken, tmp_path):
@@ -187,3 +191,24 @@ def test_weights_in_the_torch_format_move_and_its_optimizer_does_not(
     run(first, flags, start, f"--ckpt-step 1 --save {tmp_path}/a --save-interval 1", way_out)
     run(second, MODEL, resumed_from(tmp_path / "a", tmp_path / "b"))
     assert drift(tmp_path / "b", tmp_path / "a") < 1e-5
+
+
+def test_retro_is_fitted_to_another_kernels_gpt_in_the_torch_format(te_ranks, tmp_path):
+    flags = f"{LLAMA} --mock-data --ckpt-format torch --train-iters 2 --num-workers 0"
+    te_ranks.run(1, train, flags, f"--lr 5e-2 --save {tmp_path}")
+    start = f"--load {tmp_path} --finetune"
+    (gpt,) = te_ranks.run(1, train, flags, start)
+    assert train(flags, start, RETRO).losses[0] == pytest.approx(gpt.losses[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("persistent_steps", ["none", "an older one"])
+def test_a_non_persistent_checkpoint_has_the_same_guards(persistent_steps, run, tmp_path):
+    flags = f"{LLAMA} {SHARDED} --non-persistent-ckpt-type global --non-persistent-save-interval 2"
+    whole = run("te", flags, f"--save {tmp_path} --save-interval 100")
+    shutil.rmtree(tmp_path / "iter_0000003")
+    for tracker in tmp_path.glob("latest*"):
+        tracker.unlink()
+    if persistent_steps != "none":  # Which, by itself, would load anywhere.
+        run("te", LLAMA, SHARDED, RESHARDABLE, f"--train-iters 1 --save {tmp_path}")
+    assert "non_persistent/iter_0000002 has its" in run("torch", flags, f"--load {tmp_path}")
+    assert run("te", flags, f"--load {tmp_path}").losses == whole.losses[2:]

@@ -10,9 +10,9 @@ import torch
 from megatron_ext.cli import main
 from tests.gpu_check.bench import Cell, difference_cell
 from tests.harness.matrix import SHARDED
-from tests.harness.runs import DROPOUT, LLAMA, train, weight_difference
+from tests.harness.runs import DROPOUT, LLAMA, train, update_error
 
-COLUMNS = ["largest difference"]
+COLUMNS = ["difference"]
 
 _RUN = f"{LLAMA} --train-iters 3 --eval-iters 0 --transformer-impl torch"
 
@@ -25,11 +25,10 @@ def _saved(bench, place, flags):
 
 
 def _resume(first, second, flags, tolerance, bench):
-    """The weights after the next update, against the unbroken run's."""
+    """The weights after the next update, against the unbroken run's, as a share of that update."""
     unbroken = _saved(bench, getattr(bench, first), flags)
     resumed = _saved(bench, getattr(bench, second), f"{flags} --load {unbroken} --ckpt-step 2")
-    steps = (folder / "iter_0000003" for folder in (unbroken, resumed))
-    return [difference_cell(bench.run(bench.cpu, weight_difference, *steps), tolerance)]
+    return [difference_cell(bench.run(bench.cpu, update_error, resumed, unbroken), tolerance)]
 
 
 def _names_no_device(bench):
@@ -64,11 +63,14 @@ def _export(bench):
 
 
 def rows(is_rehearsal):
-    # An update moves a weight by up to 1e-3. In half precision, a rounding can differ by more.
-    yield "resume, with dropout", partial(_resume, "gpu", "gpu", DROPOUT, 1e-5)
-    yield "resume, bf16, sharded", partial(_resume, "gpu", "gpu", f"--bf16 {SHARDED}", 1e-2)
+    # With lost moments the error is near 1. The rate lifts bf16's update above its rounding.
+    yield "resume, with dropout", partial(_resume, "gpu", "gpu", DROPOUT, 1e-3)
+    yield (
+        "resume, bf16, sharded",
+        partial(_resume, "gpu", "gpu", f"--bf16 --lr 1e-2 {SHARDED}", 0.1),
+    )
     yield "export on a CPU: transformers' logits", _export
     yield "files that name a GPU", _names_no_device
     for optimizer, name in (("", ""), (SHARDED, ", sharded")):
-        yield f"GPU to CPU{name}", partial(_resume, "gpu", "cpu", optimizer, 1e-4)
-        yield f"CPU to GPU{name}", partial(_resume, "cpu", "gpu", optimizer, 1e-4)
+        yield f"GPU to CPU{name}", partial(_resume, "gpu", "cpu", optimizer, 1e-2)
+        yield f"CPU to GPU{name}", partial(_resume, "cpu", "gpu", optimizer, 1e-2)

@@ -1,5 +1,6 @@
 """Worker processes that outlive a scenario, because importing Megatron costs seconds."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -17,6 +18,7 @@ def _serve(connection, set_up):
     if set_up:
         set_up()
     import_megatron()
+    gc.freeze()
     while job := connection.recv():
         function, arguments, environment = job
         os.environ.update(environment)
@@ -24,6 +26,7 @@ def _serve(connection, set_up):
             connection.send((True, function(*arguments)))
         except BaseException:
             connection.send((False, traceback.format_exc()))
+        gc.collect()  # A run leaves some twenty process groups in cycles, each with a busy thread.
 
 
 def dist_url():

@@ -108,6 +108,17 @@ def weight_difference(step, other_step):
     return max(abs(ours[name] - theirs[name]).max() for name in ours)
 
 
+def update_error(resumed, unbroken):
+    """How far two runs' third updates are apart, as a share of that update's size."""
+    steps = resumed / "iter_0000003", unbroken / "iter_0000003", unbroken / "iter_0000002"
+    ours, theirs, before = map(stored_weights, steps)
+
+    def distance(weights):
+        return sum(((weights[name] - theirs[name]) ** 2).sum() for name in theirs) ** 0.5
+
+    return distance(ours) / distance(before)
+
+
 def train_compiled(*flags):
     return train(*flags, base=TINY.replace("--no-compile", ""))
 

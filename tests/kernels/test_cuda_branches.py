@@ -44,7 +44,7 @@ def calls(monkeypatch):
 
 
 def test_no_other_module_asks_a_tensor_for_its_kind_of_device():
-    asking = re.compile(r"(?<!devices)\.is_cuda|device\.type\b")
+    asking = re.compile(r"(?<!devices)\.is_(cuda|cpu)|device\.type\b")
     package = ROOT / "megatron_ext"
     paths = (path for path in package.rglob("*.py") if path.parent != package / "compat")
     assert [path.name for path in paths if asking.search(path.read_text())] == []
