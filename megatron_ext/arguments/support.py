@@ -126,19 +126,20 @@ def _documents_across_ranks(command: Command) -> Iterator[str]:
 def _uncapturable(command: Command) -> Iterator[str]:
     """A CUDA graph cannot hold a step that reads from the device, as our loss and masks do."""
     args, mask = command.args, _document_mask(command)
-    if args.transformer_impl != "torch":
+    flags = " ".join(map(command.spell, filter(command.changed, _CUDA_GRAPHS.split())))
+    if args.transformer_impl != "torch" or not flags:
         return
-    for dest in filter(command.changed, _CUDA_GRAPHS.split()):
-        if "full_iteration" in command.spell(dest):
-            yield (
-                f"{command.spell(dest)} cannot capture the loss of --transformer-impl torch. "
-                "Leave it out, or use transformer_engine."
-            )
-        elif mask:
-            yield (
-                f"with --transformer-impl torch, {command.spell(dest)} would replay the first "
-                f"batch's documents of {command.flag(mask)}. Leave one of them out."
-            )
+    modules = args.cuda_graph_modules or args.cuda_graph_scope_deprecated or ["full"]
+    if "full_iteration" in flags:
+        yield (
+            f"{flags} cannot capture the loss of --transformer-impl torch. Leave it out, or use "
+            "transformer_engine."
+        )
+    elif mask and any(name in str(modules) for name in ("full", "attn")):
+        yield (
+            f"with --transformer-impl torch, {flags} would replay the first batch's documents of "
+            f"{command.flag(mask)}. Leave attention out of --cuda-graph-modules."
+        )
 
 
 def _mtp_across_documents(command: Command) -> Iterator[str]:

@@ -16,7 +16,8 @@ from megatron_ext.compat import devices
 
 # Logits held at once: what stays in a CPU's cache, and what keeps a GPU's launches rare.
 _TILE_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
-# The weight's gradient is rounded to its own precision once per tile.
+# The weight's gradient is rounded to its own precision once per tile. With a GPU's one to four
+# tiles, its error in bf16 stays below twice that of Megatron's own loss.
 _MOST_TILES = 16
 
 

@@ -37,9 +37,10 @@ def _time_megatron(
     shape: Shape, flags: str, steps: int, meter: ActivationMeter
 ) -> tuple[list[float], float | None]:
     from megatron_ext import pretrain
-    from megatron_ext.compat.imports import import_megatron
+    from megatron_ext.arguments.start_up import load_megatron_for
 
-    import_megatron()
+    words = [*shape.megatron_flags(), *flags.split(), f"--train-iters={steps}"]
+    load_megatron_for(words)
     from megatron.training.callbacks import Callback
 
     class Clock(Callback):
@@ -56,7 +57,7 @@ def _time_megatron(
             self.flops = context.train_state.num_floating_point_operations_so_far / steps
 
     clock = Clock()
-    pretrain([*shape.megatron_flags(), *flags.split(), f"--train-iters={steps}"], callbacks=[clock])
+    pretrain(words, callbacks=[clock])
     return clock.ticks, clock.flops
 
 

@@ -1,8 +1,10 @@
 """`scripts/gpu_check.sh`, rehearsed: a pretended GPU against the CPU."""
 
 import sys
+from argparse import Namespace
 
 from tests.gpu_check import checkpoints, parity, speed
+from tests.gpu_check.__main__ import chosen_rows
 from tests.harness.processes import ROOT, run_together
 
 
@@ -33,3 +35,8 @@ def test_a_row_of_the_layouts(tmp_path):
 def test_without_a_gpu_it_says_so(tmp_path):
     result = gpu_check(tmp_path)
     assert result.returncode == 2 and "--cpu rehearses" in result.stdout
+
+
+def test_a_stage_that_ran_out_of_time_can_be_continued():
+    options = Namespace(cpu=True, only="", start_at="mup")
+    assert [name for name, _ in chosen_rows(parity, options)] == ["mup", "moe", "packed-mtp"]

@@ -20,6 +20,8 @@ from tests.harness.matrix import CP, SP, TP
 from tests.harness.processes import ROOT
 from tests.harness.runs import LATENT, LLAMA, attempt, train
 
+GRAPHED_SFT = "--transformer-impl torch --sft --cuda-graph-impl local --cuda-graph-modules"
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),
@@ -34,6 +36,8 @@ from tests.harness.runs import LATENT, LLAMA, attempt, train
         ("--transformer-impl torch --cuda-graph-impl full_iteration", "cannot capture the loss"),
         ("--transformer-impl torch --cuda-graph-impl local --sft", "would replay the first"),
         ("--transformer-impl torch --cuda-graph-impl local", None),
+        (f"{GRAPHED_SFT} attn mlp", "would replay the first"),
+        (f"{GRAPHED_SFT} mlp", None),
     ],
 )
 def test_what_would_go_wrong_on_a_cluster_is_refused(flags, message):

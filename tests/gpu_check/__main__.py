@@ -5,6 +5,7 @@ and no Transformer Engine, and end within 8 minutes each; and layouts, for two G
 """
 
 import argparse
+import itertools
 import os
 import sys
 import tempfile
@@ -25,6 +26,9 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="scripts/gpu_check.sh", description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help="all that fit, by default")
     parser.add_argument("--only", default="", help="run the rows whose names contain this")
+    parser.add_argument(
+        "--start-at", metavar="ROW", help="leave out a stage's rows before this one"
+    )
     parser.add_argument("--results", default="gpu_check.md", help="each row is added as it ends")
     parser.add_argument("--log", default="gpu_check.log", help="the runs' output is added here")
     parser.add_argument("--cpu", action="store_true", help="rehearse on a machine without a GPU")
@@ -65,6 +69,13 @@ def describe_machine(is_rehearsal):
     return ", ".join([devices, f"torch {torch.__version__}", *found])
 
 
+def chosen_rows(stage, options):
+    rows = stage.rows(options.cpu)
+    if options.start_at:
+        rows = itertools.dropwhile(lambda row: row[0] != options.start_at, rows)
+    return [(name, measure) for name, measure in rows if options.only in name]
+
+
 def run_stage(name, rows, bench, report):
     """Returns how many of its rows failed."""
     start, failures, columns = time.monotonic(), 0, STAGES[name].COLUMNS
@@ -74,7 +85,7 @@ def run_stage(name, rows, bench, report):
         print(f"\n=== {name}: {row}", flush=True)
         try:
             has_time = bench.seconds_left() > 0
-            cells = measure(bench) if has_time else [Cell("**out of time**: use --only", True)]
+            cells = measure(bench) if has_time else [Cell("**out of time**: use --start-at", True)]
         except Exception as error:
             cells = [failure_cell(error)]
         failures += any(cell.has_failed for cell in cells)
@@ -90,12 +101,9 @@ def main():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TF32 would round fp32 products to 10 bits.
-    stages = {
-        name: [row for row in STAGES[name].rows(options.cpu) if options.only in row[0]]
-        for name in options.stages
-    }
+    stages = {name: chosen_rows(STAGES[name], options) for name in options.stages}
     if not any(stages.values()):
-        parser.error(f"no row has {options.only!r} in its name")
+        parser.error("no row fits --only and --start-at")
     with (
         reporting_to(options.results, options.log) as report,
         tempfile.TemporaryDirectory() as folder,

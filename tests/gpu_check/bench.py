@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.harness import workloads
+from tests.harness.corpora import write_corpus
 from tests.harness.ranks import Ranks
+
+# Enough to compile, and little enough that a job which hangs leaves time for others.
+_SECONDS_FOR_A_JOB = 240
 
 
 class Bench:
@@ -33,13 +37,18 @@ class Bench:
         return self.deadline - time.monotonic()
 
     @functools.cached_property
+    def corpus(self):
+        return self.run(self.cpu, write_corpus, self.folder / "corpus")
+
+    @functools.cached_property
     def inputs(self):
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         self.run(self.cpu, workloads.prepare, folder)
         return folder
 
     def run(self, place, function, *arguments):
-        return place.run(1, function, *arguments, timeout=self.seconds_left())[0]
+        timeout = min(self.seconds_left(), _SECONDS_FOR_A_JOB)
+        return place.run(1, function, *arguments, timeout=timeout)[0]
 
 
 def _hide_gpus():

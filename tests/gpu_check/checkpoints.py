@@ -19,7 +19,7 @@ _RUN = f"{LLAMA} --train-iters 3 --eval-iters 0 --transformer-impl torch"
 
 def _saved(bench, place, flags):
     folder = Path(tempfile.mkdtemp(dir=bench.folder))
-    flags = f"{_RUN} --data-path {bench.inputs}/corpus {flags} --save {folder} --save-interval 1"
+    flags = f"{_RUN} --data-path {bench.corpus} {flags} --save {folder} --save-interval 1"
     bench.run(place, train, flags)
     return folder
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -63,7 +64,7 @@ def _cell(column, case, bench):
     if case.processes > torch.cuda.device_count() and not bench.is_rehearsal:
         return Cell(f"needs {case.processes} GPUs")
     if column not in bench.references:
-        corpus, folder = bench.inputs / "corpus", bench.folder / column.module
+        corpus, folder = bench.corpus, bench.folder / column.module
         bench.references[column] = Matrix(bench.gpu, corpus, folder, column.shared_flags)
     if "impl overlap" in case.flags:
         bench.gpu.stop()  # Symmetric memory and Flux each expect processes that are new to them.
@@ -75,8 +76,13 @@ def _cell(column, case, bench):
 
 
 def _row(case, bench):
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Ranks outlive a run, and CUDA reads it once.
-    return [_cell(column, case, bench) for column in _INSTALLED]
+    """Ranks outlive a run, and CUDA reads the variable once, so it is set as a run would set it."""
+    overlaps = "impl overlap" in case.flags
+    with mock.patch.dict(os.environ, {} if overlaps else {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}):
+        cells = [_cell(column, case, bench) for column in _INSTALLED]
+    if overlaps:
+        bench.gpu.stop()
+    return cells
 
 
 def rows(is_rehearsal):

@@ -22,12 +22,20 @@ _TORCH = "--transformer-impl torch"
 
 def _training(model, on_gpu, bench, compiled=False):
     """The CPU's run is in fp32, on our kernels, and both start from one checkpoint."""
-    flags = f"{model} --data-path {bench.inputs}/corpus {_TORCH}"
+    if compiled and (lacking := bench.run(bench.gpu, _missing_compiler)):
+        return [Cell(f"**no {lacking}**, so nothing here is compiled", True)]
+    flags = f"{model} --data-path {bench.corpus} {_TORCH}"
     reference, start = _reference(bench, flags)
     record = bench.run(bench.gpu, train_compiled if compiled else train, flags, start, on_gpu)
     is_half = "--bf16" in on_gpu or "--fp16" in on_gpu
     difference = largest_difference(record, reference)
     return [difference_cell(difference, HALF_TOLERANCE if is_half else TOLERANCE)]
+
+
+def _missing_compiler():
+    from megatron_ext.arguments.machine import Machine
+
+    return Machine.detect().missing_compiler("cuda")
 
 
 def _reference(bench, flags):
@@ -41,7 +49,7 @@ def _reference(bench, flags):
 
 def _workload(workload, bench):
     if workload is workloads.distillation and not is_installed("zstandard"):
-        return [Cell("needs zstandard")]
+        return [Cell("not run: it needs zstandard")]
     reference = bench.run(bench.cpu, workloads.numbers_of, workload, bench.inputs)
     numbers = bench.run(bench.gpu, workloads.numbers_of, workload, bench.inputs)
     return [difference_cell(workloads.largest_gap(numbers, reference), WORKLOAD_TOLERANCE)]

@@ -72,7 +72,7 @@ class Ranks:
                 }
                 connection.send((function, arguments, environment))
             try:
-                return self._collect(connections, min(timeout, TIMEOUT_SECONDS))
+                return self._collect(connections, timeout)
             except BaseException:
                 self.stop()  # The other ranks may be waiting for the one that failed.
                 raise
