@@ -189,6 +189,12 @@ def _adapt_defaults(command: Command, machine: Machine) -> None:
             command.adapt(bias_gelu_fusion=False)
         if args.normalization != "LayerNorm" or not has_apex("fused_layer_norm_cuda"):
             command.adapt(no_persist_layer_norm=True)
+    if args.transformer_impl == "transformer_engine" and args.num_experts and args.add_bias_linear:
+        # Upstream's experts refuse these two defaults of its own.
+        if not (args.swiglu or args.quick_geglu):
+            command.adapt(bias_gelu_fusion=False)
+        if args.moe_grouped_gemm:
+            command.adapt(bias_dropout_fusion=False)
     if args.multi_latent_attention and not _can_fuse_latent_rope(args, machine):
         command.adapt(apply_rope_fusion=False)
     if args.transformer_impl == "torch":

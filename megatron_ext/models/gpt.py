@@ -7,6 +7,7 @@ import torch
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.multi_token_prediction import process_mtp_loss
 from torch import Tensor, nn
 
@@ -42,6 +43,8 @@ class GPT(GPTModel):
             self.mtp_heads = _Heads(self._new_head() for _ in range(self.config.mtp_num_layers))
         if self.mtp_process and not self.pre_process:
             self._drop_unused_table()
+        if self.config.add_bias_linear:
+            _let_experts_add_biases(self)
 
     def _drop_unused_table(self) -> None:
         """Upstream gives a later stage with MTP both a copy of the embedding and an output weight.
@@ -161,6 +164,19 @@ class GPT(GPTModel):
             inside = inside[:, as_index(share, inside.device)]
         inside = inside.to(next(self.parameters()).device)
         return inside if callers_mask is None else inside & callers_mask
+
+
+def _let_experts_add_biases(model: nn.Module) -> None:
+    """An expert adds its bias in place, which autograd forbids on its linear's own output."""
+    for experts in model.modules():
+        if isinstance(experts, SequentialMLP):
+            for expert in experts.local_experts:
+                expert.linear_fc2.register_forward_hook(_with_output_copied)
+
+
+def _with_output_copied(linear: nn.Module, inputs: Any, result: tuple) -> tuple:
+    output, bias = result
+    return output.clone(), bias
 
 
 class _Heads(nn.ModuleList):

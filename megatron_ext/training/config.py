@@ -52,14 +52,9 @@ def with_our_model(
         mtp = MTPSettings(
             mtp_has_own_tables(args), args.recompute_mtp_norm, args.recompute_mtp_layer
         )
-    # Upstream's own model cannot save this combination.
-    is_tied = not args.untie_embeddings_and_output_weights
-    tied_across_stages = is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1
     is_extended = args.retro_add_retriever or (kernels, mtp) != (Kernels(), MTPSettings())
     drops_query_norm = gets_query_norm(args) and not kernels.change_the_layers and not args.spec
-    whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
-    corrects_attention = drops_query_norm or (args.multi_latent_attention and whole_sequences)
-    if tied_across_stages or is_extended or corrects_attention or has_add_ons(args):
+    if is_extended or drops_query_norm or _upstreams_model_fails(args) or has_add_ons(args):
         settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
         if args.retro_add_retriever:
             settings["transformer"] = retro_config(config.model.transformer, args)
@@ -70,6 +65,16 @@ def with_our_model(
             **settings, kernels=kernels, mtp=mtp, drops_query_norm=drops_query_norm
         )
     return config
+
+
+def _upstreams_model_fails(args: Namespace) -> bool:
+    is_tied = not args.untie_embeddings_and_output_weights
+    cannot_save = is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1
+    whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
+    loses_rotary_gradient = args.multi_latent_attention and whole_sequences
+    is_grouped = args.moe_grouped_gemm and args.transformer_impl == "transformer_engine"
+    cannot_add_biases = args.num_experts and args.add_bias_linear and not is_grouped
+    return bool(cannot_save or loses_rotary_gradient or cannot_add_biases)
 
 
 def gets_query_norm(args: Namespace) -> bool:

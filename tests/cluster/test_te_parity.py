@@ -51,8 +51,17 @@ def test_the_defaults_there_are_a_clusters(te_ranks, corpus):
         f"{LATENT} --rope-type rope",
         f"{LLAMA} --use-te-activation-func --no-bias-swiglu-fusion --rotary-interleaved",
         f"{LLAMA} --optimizer sgd",
+        "--num-experts 2 --moe-layer-freq 2",
+        "--num-experts 2 --no-moe-grouped-gemm",
     ],
-    ids=["fused-latent-rope", "latent-without-yarn", "activation", "sgd"],
+    ids=[
+        "fused-latent-rope",
+        "latent-without-yarn",
+        "activation",
+        "sgd",
+        "gelu-experts",
+        "ungrouped",
+    ],
 )
 def test_more_of_tes_kernels_match_ours(flags, te_ranks, corpus, tmp_path):
     flags += f" --data-path {corpus}"
