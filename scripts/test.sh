@@ -5,4 +5,5 @@ cd "$(dirname "$0")/.."
 
 scripts/setup.sh
 # Two processes with one thread each: most tests are too small to use more.
-OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest -n 2 --dist loadfile "$@"
+# In their own order, since xdist would leave the files with a few long tests for last.
+OMP_NUM_THREADS=1 exec .venv/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"

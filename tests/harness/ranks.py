@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -26,7 +27,15 @@ def _serve(connection, set_up):
             connection.send((True, function(*arguments)))
         except BaseException:
             connection.send((False, traceback.format_exc()))
-        gc.collect()  # A run leaves some twenty process groups in cycles, each with a busy thread.
+        _free_process_groups()
+
+
+def _free_process_groups():
+    """A run leaves some twenty, in cycles and in TE's caches, and each has a busy thread."""
+    if distributed := sys.modules.get("transformer_engine.pytorch.distributed"):
+        distributed.get_distributed_world_size.cache_clear()
+        distributed.get_distributed_rank.cache_clear()
+    gc.collect()
 
 
 def dist_url():
