@@ -12,6 +12,7 @@ from megatron_ext.cli import main
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.ui.runs import find_runs
 from tests.golden import runs
+from tests.harness.runs import attempt
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/files.tar.xz"))
 
@@ -56,6 +57,27 @@ def test_a_checkpoint_goes_on_to_its_next_losses(name, files, expected, request)
     losses = runs.losses_in(files / name / "metrics.jsonl")
     assert losses == pytest.approx(expected["losses"][name], abs=1e-4)
     assert (files / name / "metrics.jsonl").read_text().count('"event": "train"') == runs.LAST_STEP
+
+
+@pytest.mark.parametrize(
+    ("name", "impl", "is_refused"),
+    [
+        ("plain", "transformer_engine", False),
+        ("sharded", "transformer_engine", True),
+        ("sharded-local", "transformer_engine", True),
+        ("sharded-te", "torch", True),
+    ],
+)
+def test_other_kernels_go_on_from_it_or_refuse(name, impl, is_refused, files, expected, te_ranks):
+    command = f"{runs.RUNS[name].command} --load {name} --save next --transformer-impl {impl}"
+    steps = ["3", "4", "5"]
+    if is_refused:
+        assert "in the order of" in te_ranks.run(1, attempt, run_in, files, command)[0]
+        command, steps = f"{command} --no-load-optim", ["3"]  # The weights alone still load.
+    te_ranks.run(1, run_in, files, command)
+    losses = runs.losses_in(files / "next/metrics.jsonl")
+    for step in steps:
+        assert losses[step] == pytest.approx(expected["losses"][name][step], abs=1e-4)
 
 
 def test_an_average_goes_on_as_an_unbroken_one(files, ranks, capsys):
