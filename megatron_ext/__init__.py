@@ -4,13 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron_ext.api import (
-        parse_and_validate_args,
-        parse_args,
-        pretrain,
-        remove_original_params,
-    )
-    from megatron_ext.models.retro.config import RetroConfig
+    from megatron_ext.api import parse_and_validate_args, parse_args, pretrain
+    from megatron_ext.arguments.removal import remove_original_params
+    from megatron_ext.features.retro.config import RetroConfig
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,7 +23,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "RetroConfig":
         importlib.import_module("megatron_ext.compat.imports").import_megatron()
-        return importlib.import_module("megatron_ext.models.retro.config").RetroConfig
+        return importlib.import_module("megatron_ext.features.retro.config").RetroConfig
     return getattr(importlib.import_module("megatron_ext.api"), name)
 
 

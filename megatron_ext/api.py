@@ -46,7 +46,7 @@ def parse_and_validate_args(
     with reporting_mistakes():
         load_megatron_for(sys.argv[1:])
         from megatron_ext.arguments.parsing import read_command
-        from megatron_ext.arguments.validation import register, validate
+        from megatron_ext.job.validation import register, validate
 
         command = read_command(sys.argv[1:], extra_args_provider, ignore_unknown_args)
         command.has_callers_step = True
@@ -87,7 +87,7 @@ def pretrain(
         command = read_command(flags, extra_args_provider)
         command.has_callers_step = forward_step is not None
         if getattr(command.args, "predict_with_generate", False):
-            from megatron_ext.finetuning.answers import AnswerScores
+            from megatron_ext.features.sft.answers import AnswerScores
 
             callbacks = [AnswerScores(command), *callbacks]
         train(command, args_defaults, forward_step, dataset_provider, list(callbacks))

@@ -44,8 +44,8 @@ def race(sides: list[Side], rounds: int) -> tuple[list[float], bool]:
 
 
 def our_side(model: Any, prompts: list[str], **options: Any) -> tuple[Side, Any]:
-    from megatron_ext.arguments.inference_options import DecodingOptions
     from megatron_ext.inference.generation import Generator
+    from megatron_ext.inference.options import DecodingOptions
 
     generator = Generator(model, DecodingOptions(**options))
     encoded = [model.encode(prompt, "a prompt") for prompt in prompts]

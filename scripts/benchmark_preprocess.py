@@ -85,9 +85,9 @@ def run_side(options: argparse.Namespace) -> None:
     import_megatron()
     from megatron.training.config import TokenizerConfig
 
-    from megatron_ext.arguments.data_options import InputOptions, PreprocessOptions
-    from megatron_ext.data.preprocess import Job, preprocess
     from megatron_ext.data.tokenizers.registry import build_tokenizer
+    from megatron_ext.preprocess.job import Job, preprocess
+    from megatron_ext.preprocess.options import InputOptions, PreprocessOptions
 
     tokenizer = build_tokenizer(
         TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=options.tokenizer)

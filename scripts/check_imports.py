@@ -29,10 +29,10 @@ def reference_perplexity(reference: Any, ids: torch.Tensor) -> float:
 def compare(name: str, folder: Path, text: str, most: int | None) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from megatron_ext.arguments.inference_options import DecodingOptions
     from megatron_ext.inference.evaluation import Windows, score
     from megatron_ext.inference.generation import Generator
     from megatron_ext.inference.loading import open_checkpoint
+    from megatron_ext.inference.options import DecodingOptions
 
     reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = torch.tensor(AutoTokenizer.from_pretrained(name).encode(text)[:most])

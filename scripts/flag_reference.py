@@ -38,7 +38,7 @@ def _table(title: str, *groups: type) -> Iterator[str]:
 
 
 def _older_flags() -> Iterator[str]:
-    from megatron_ext.arguments.history import FATES
+    from megatron_ext.arguments.legacy.flags import FATES
 
     by_fate: dict[tuple[str, str], list[str]] = {}
     for key, fate in FATES.items():
@@ -53,19 +53,17 @@ def _older_flags() -> Iterator[str]:
 
 def page() -> str:
     import_megatron()
-    from megatron_ext.arguments import (
-        convert_options,
-        data_options,
-        groups,
-        inference_options,
-        retro_options,
-    )
+    from megatron_ext.arguments import groups
     from megatron_ext.arguments.run_options import PlotOptions
     from megatron_ext.arguments.tuning_options import ClassifyOptions, PTuneOptions, TableOptions
     from megatron_ext.cli.ui import UIOptions
+    from megatron_ext.convert import options as convert_options
+    from megatron_ext.features.retro.store import options as retro_options
+    from megatron_ext.inference import options as inference_options
     from megatron_ext.preflight.check import CheckOptions
     from megatron_ext.preflight.planning.plan import PlanOptions
     from megatron_ext.preflight.rehearse import RehearseOptions
+    from megatron_ext.preprocess import options as data_options
 
     lines = [HEADING]
     for name, group in groups.OPTION_GROUPS.items():

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from megatron_ext.arguments.history import Release
+from megatron_ext.arguments.legacy.flags import Release
 from megatron_ext.arguments.settings import TYPED, Setting
 
 

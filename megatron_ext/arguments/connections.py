@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from megatron_ext.arguments.interpolation import Interpolator, escape
 from megatron_ext.arguments.settings import split_words
-from megatron_ext.arguments.yaml_files import Value, read_layers
+from megatron_ext.arguments.yaml.files import Value, read_layers
+from megatron_ext.arguments.yaml.interpolation import Interpolator, escape
 from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from megatron.training.utils import setup_multi_storage_client
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.configs import settings_from_configs
-from megatron_ext.arguments.history import Fate, fate_of
+from megatron_ext.arguments.legacy.defaults import apply_release
+from megatron_ext.arguments.legacy.flags import Fate, fate_of
 from megatron_ext.arguments.parser import ArgumentsProvider, build_parser
-from megatron_ext.arguments.ranks import fill_in_ranks, require_numbers
-from megatron_ext.arguments.releases import apply_release
 from megatron_ext.arguments.settings import Setting, split_words
+from megatron_ext.arguments.yaml.merging import settings_from_configs
 from megatron_ext.errors import UsageError
+from megatron_ext.launch.ranks import fill_in_ranks, require_numbers
 
 
 def read_command(

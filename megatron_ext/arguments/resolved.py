@@ -5,9 +5,9 @@ import shlex
 import yaml
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.interpolation import escape
 from megatron_ext.arguments.settings import Setting
-from megatron_ext.arguments.yaml_files import CONFIG_VERSION
+from megatron_ext.arguments.yaml.files import CONFIG_VERSION
+from megatron_ext.arguments.yaml.interpolation import escape
 
 HEADING = "# A resolved megatron_ext config. --config runs it again."
 

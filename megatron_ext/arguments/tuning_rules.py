@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.peft_config import apply_peft_config
 from megatron_ext.errors import collecting
+from megatron_ext.features.lora.peft import apply_peft_config
 
 _FSDP = "use_megatron_fsdp use_torch_fsdp2 "
 _ONE_STAGE = "pipeline_model_parallel_size context_parallel_size sequence_parallel "

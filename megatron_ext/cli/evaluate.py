@@ -11,18 +11,18 @@ from megatron.core.datasets.blended_megatron_dataset_config import (
 )
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.inference_options import EvaluateOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
-from megatron_ext.arguments.rules import malformed_split, not_positive
-from megatron_ext.cli.model_flags import add_model_flags, open_model
-from megatron_ext.cli.progress import progress_bar
 from megatron_ext.data import blends, checks
 from megatron_ext.data.corpus import Corpus, without_suffix
-from megatron_ext.data.text_files import read_text
 from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.files.text import read_text
 from megatron_ext.inference.evaluation import Score, Windows, score
 from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.model_flags import add_model_flags, open_model
+from megatron_ext.inference.options import EvaluateOptions
+from megatron_ext.progress import progress_bar
+from megatron_ext.rules.values import malformed_split, not_positive
 
 _LONGEST_DEFAULT_WINDOW = 2048
 

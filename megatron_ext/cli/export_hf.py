@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from megatron_ext.arguments.convert_options import ExportOptions, read_conversion_command
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.convert.exporting import export_model
+from megatron_ext.convert.options import ExportOptions, read_conversion_command
 from megatron_ext.convert.verification import verify
 from megatron_ext.errors import UsageError
 

@@ -13,16 +13,16 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.inference_options import DecodingOptions, PromptOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
-from megatron_ext.arguments.rules import not_positive
-from megatron_ext.cli.model_flags import add_model_flags, open_model
 from megatron_ext.errors import UsageError, collecting
+from megatron_ext.files.atomic import unwritable
 from megatron_ext.inference.generation import Continuation, Generator
+from megatron_ext.inference.model_flags import add_model_flags, open_model
+from megatron_ext.inference.options import DecodingOptions, PromptOptions
 from megatron_ext.inference.prompts import Prompt, encode_prompts, read_prompts
-from megatron_ext.training.outputs import unwritable
+from megatron_ext.rules.values import not_positive
 
 _NOT_WITH_SPECULATION = "num_beams repetition_penalty no_repeat_ngram_size min_new_tokens"
 

@@ -3,9 +3,9 @@
 import shlex
 from pathlib import Path
 
-from megatron_ext.arguments.convert_options import ImportOptions, read_conversion_command
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.convert.importing import import_model
+from megatron_ext.convert.options import ImportOptions, read_conversion_command
 from megatron_ext.convert.verification import verify
 
 

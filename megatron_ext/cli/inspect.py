@@ -7,18 +7,18 @@ from megatron.training.argument_utils import tokenizer_config_from_args
 from megatron.training.config import TokenizerConfig
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.data_options import InspectOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
-from megatron_ext.arguments.rules import not_positive
 from megatron_ext.cli.inspect_checkpoints import holds_checkpoints, show_checkpoints
 from megatron_ext.compat.quiet import quiet_megatron
-from megatron_ext.data import inspection
 from megatron_ext.data.checks import has_other_tokenizer
 from megatron_ext.data.corpus import Corpus, without_suffix
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.preprocess import inspection
+from megatron_ext.preprocess.options import InspectOptions
+from megatron_ext.rules.values import not_positive
 
 
 def main(argv: list[str]) -> None:

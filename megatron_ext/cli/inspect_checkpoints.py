@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from megatron_ext.arguments import checkpoint_folders as folders
-from megatron_ext.data.inspection import printable
+from megatron_ext.checkpoints import folders
+from megatron_ext.preprocess.inspection import printable
 
 
 def holds_checkpoints(path: str) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.run_options import PlotOptions
-from megatron_ext.data.atomic import replacing
 from megatron_ext.errors import UsageError, collecting, require
-from megatron_ext.training.metrics_file import Record, read_metrics, series
+from megatron_ext.files.atomic import replacing
+from megatron_ext.files.metrics import Record, read_metrics, series
 
 _FORMATS = (".png", ".svg", ".pdf")
 

@@ -12,17 +12,17 @@ from rich import progress as bars
 from rich.console import Console
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.data_options import InputOptions, PreprocessOptions
 from megatron_ext.arguments.options import TokenizerOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
-from megatron_ext.arguments.rules import not_positive
 from megatron_ext.compat.quiet import quiet_megatron
-from megatron_ext.data.preprocess import Job, Progress, preprocess
-from megatron_ext.data.sources import find_inputs
 from megatron_ext.data.tokenizers.registry import build_tokenizer, tokenizer_files
 from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.preprocess.job import Job, Progress, preprocess
+from megatron_ext.preprocess.options import InputOptions, PreprocessOptions
+from megatron_ext.preprocess.sources import find_inputs
+from megatron_ext.rules.values import not_positive
 
 _NO_SENTENCES = "GPTs train on whole documents. For sentences, give the text as a list of them."
 _NO_TUNING = "--workers defaults to one for each core."

@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_ext.arguments.data_options import InputOptions, TokenizerTrainingOptions
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
-from megatron_ext.arguments.rules import not_positive
-from megatron_ext.data.records import InvalidRecord, parse_record, place, stop_at
-from megatron_ext.data.sources import find_inputs, read_batches
-from megatron_ext.data.tokenizers import training
 from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.preprocess import tokenizer_training as training
+from megatron_ext.preprocess.options import InputOptions, TokenizerTrainingOptions
+from megatron_ext.preprocess.records import InvalidRecord, parse_record, place, stop_at
+from megatron_ext.preprocess.sources import find_inputs, read_batches
+from megatron_ext.rules.values import not_positive
 
 _TRAINERS = {"bpe": training.train_byte_level_bpe, "sentencepiece": training.train_sentencepiece}
 

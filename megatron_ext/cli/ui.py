@@ -9,7 +9,7 @@ from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, require
-from megatron_ext.training.outputs import unwritable
+from megatron_ext.files.atomic import unwritable
 
 PASSWORD_VARIABLE = "MEGATRON_EXT_PASSWORD"
 

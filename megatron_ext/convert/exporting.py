@@ -14,25 +14,32 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_ext.arguments.checkpoint_args import tokenizer_paths
-from megatron_ext.arguments.checkpoint_folders import step_to_load
-from megatron_ext.arguments.convert_options import ExportOptions
+from megatron_ext.checkpoints.folders import step_to_load
+from megatron_ext.checkpoints.frozen_base import find_base
+from megatron_ext.checkpoints.stored_args import tokenizer_paths
 from megatron_ext.compat.storages import on_the_host
-from megatron_ext.convert.adapters import Merged, Overlaid, write_peft_adapter
-from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized
-from megatron_ext.convert.configs import family_of, write_config
 from megatron_ext.convert.folders import building, require_unused
+from megatron_ext.convert.hf_config import family_of, write_config
 from megatron_ext.convert.hf_files import write_json, write_safetensors
-from megatron_ext.convert.links import EMBEDDING, HEAD, Link, depth_tables, disagreements, links
+from megatron_ext.convert.modules import latent_epsilon_caveats, normalized
+from megatron_ext.convert.options import ExportOptions
 from megatron_ext.convert.origin import BUFFERS, Origin
+from megatron_ext.convert.tensor_map import (
+    EMBEDDING,
+    HEAD,
+    Link,
+    depth_tables,
+    disagreements,
+    links,
+)
 from megatron_ext.convert.tokenizer_files import export_tokenizer
 from megatron_ext.convert.torch_dist import CheckpointReader, Weights
-from megatron_ext.data.text_files import read_text
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
-from megatron_ext.training.add_ons import find_base
-from megatron_ext.training.ema import average_in
+from megatron_ext.features.ema.average import average_in
+from megatron_ext.features.lora.export import Merged, Overlaid, write_peft_adapter
+from megatron_ext.files.text import read_text
 
 
 def export_model(root: Path, target: Path, options: ExportOptions) -> str:

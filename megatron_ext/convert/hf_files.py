@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_ext.convert.configs import load_json
+from megatron_ext.convert.hf_config import load_json
 from megatron_ext.errors import UsageError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -11,16 +11,16 @@ from megatron.training.argument_utils import tokenizer_config_from_args
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_ext.arguments.convert_options import ImportOptions
 from megatron_ext.convert import tokenizer_files
-from megatron_ext.convert.architecture import latent_epsilon_caveats, normalized, with_defaults
-from megatron_ext.convert.configs import family_of, load_json, read_config
-from megatron_ext.convert.families import Family
+from megatron_ext.convert.families.known import Family
+from megatron_ext.convert.families.rules import Values, refusal
 from megatron_ext.convert.folders import building, require_unused
+from megatron_ext.convert.hf_config import family_of, load_json, read_config
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
-from megatron_ext.convert.links import HEAD, depth_tables, disagreements, links
+from megatron_ext.convert.modules import latent_epsilon_caveats, normalized, with_defaults
+from megatron_ext.convert.options import ImportOptions
 from megatron_ext.convert.origin import BUFFERS, Origin
-from megatron_ext.convert.rules import Values, refusal
+from megatron_ext.convert.tensor_map import HEAD, depth_tables, disagreements, links
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices

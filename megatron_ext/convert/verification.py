@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from megatron_ext.convert.configs import load_json
+from megatron_ext.convert.hf_config import load_json
 from megatron_ext.inference.loading import open_checkpoint
 
 _BATCH, _LENGTH = 2, 128

@@ -13,12 +13,12 @@ import torch
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
-from megatron_ext.inference.lean import lean_forward
-from megatron_ext.inference.retro import SteppedCrossAttention
+from megatron_ext.features.retro.attention import ChunkedCrossAttention
+from megatron_ext.features.retro.decoding import SteppedCrossAttention
+from megatron_ext.inference.decode_layer import lean_forward
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
 from megatron_ext.kernels.sdpa import sdpa, without_cudnn
-from megatron_ext.models.retro.attention import ChunkedCrossAttention
 
 
 @dataclass

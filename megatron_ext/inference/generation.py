@@ -7,11 +7,11 @@ from typing import Literal
 
 import torch
 
-from megatron_ext.arguments.inference_options import DecodingOptions
-from megatron_ext.data.tokenizers.chat import end_tokens
+from megatron_ext.chat.template import end_tokens
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.cache import Stepper, stepping
 from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.inference.search import Hypothesis, search
 from megatron_ext.inference.speculation import Tally, speculate
 

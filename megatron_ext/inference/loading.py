@@ -17,13 +17,13 @@ from megatron.training.initialize import initialize_megatron
 from megatron.training.training import setup_model_and_optimizer
 
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.retro_project import read_project
-from megatron_ext.arguments.upstream import blaming_set_up
 from megatron_ext.errors import UsageError
+from megatron_ext.features.lora.adapters import merge_adapters
+from megatron_ext.features.retro.project import read_project
 from megatron_ext.inference.model import LanguageModel
-from megatron_ext.models.lora import merge_adapters
-from megatron_ext.training.config import embedding_ranks
-from megatron_ext.training.job import started
+from megatron_ext.job.model_config import embedding_ranks
+from megatron_ext.job.start import started
+from megatron_ext.rules.upstream import blaming_set_up
 
 # Compiling takes longer than most of these jobs, and decoding changes its shapes at every step.
 _WEIGHTS_ONLY = """
@@ -68,7 +68,7 @@ def open_checkpoint(folder: str | os.PathLike[str], *flags: str) -> Iterator[Lan
 
 
 def _attach_retriever(model: LanguageModel, args: Namespace) -> None:
-    from megatron_ext.data.retrieval.retriever import Retriever
+    from megatron_ext.features.retro.retriever import Retriever
 
     if not args.retro_project_dir:
         raise UsageError("this Retro model was trained on mock data. Pass --retro-project-dir.")

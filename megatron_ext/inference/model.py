@@ -10,10 +10,10 @@ from torch import Tensor
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.inference.lean import linear
+from megatron_ext.inference.decode_layer import linear
 
 if TYPE_CHECKING:
-    from megatron_ext.data.retrieval.retriever import Retriever
+    from megatron_ext.features.retro.retriever import Retriever
 
 
 @dataclass

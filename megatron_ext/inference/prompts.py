@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.arguments.inference_options import PromptOptions
-from megatron_ext.data.text_files import json_lines, numbered_lines, read_text
-from megatron_ext.data.tokenizers.chat import ChatTemplate, is_conversation
+from megatron_ext.chat.template import ChatTemplate, is_conversation
 from megatron_ext.errors import UsageError
+from megatron_ext.files.text import json_lines, numbered_lines, read_text
 from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.options import PromptOptions
 
 _MOST_PROBLEMS = 10
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')

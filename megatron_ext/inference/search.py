@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from megatron_ext.arguments.inference_options import DecodingOptions
 from megatron_ext.inference.cache import Cache, Stepper
 from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.options import DecodingOptions
 
 StopCheck = Callable[[list[int]], bool]
 """Whether a continuation, given as its tokens, has reached a stop string."""

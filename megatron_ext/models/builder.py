@@ -21,17 +21,17 @@ from megatron.training.models.gpt import (
 )
 from megatron.training.vocab_utils import model_vocab_size
 
+from megatron_ext.features.lora.adapters import LoRASettings, attach_adapters
+from megatron_ext.features.ptuning.model import PromptedGPT, PromptSettings
+from megatron_ext.features.retro.config import RetroConfig
+from megatron_ext.features.retro.layers import with_retrieval
+from megatron_ext.features.retro.model import Retro, is_retro_weight
 from megatron_ext.kernels.backend import Kernels, TorchBackend
 from megatron_ext.models.freezing import freeze_all_but, is_add_on
 from megatron_ext.models.gpt import GPT
 from megatron_ext.models.latent_attention import correct_latent_attention
 from megatron_ext.models.layers import decoder_spec, layer_spec
-from megatron_ext.models.lora import LoRASettings, attach_adapters
 from megatron_ext.models.mtp import MTPSettings, mtp_spec
-from megatron_ext.models.prompted import PromptedGPT, PromptSettings
-from megatron_ext.models.retro.config import RetroConfig
-from megatron_ext.models.retro.layers import with_retrieval
-from megatron_ext.models.retro.model import Retro, is_retro_weight
 
 # Settings that `GPTModelConfig` and `GPTModel` know by the same name.
 _PASSED_ON = (

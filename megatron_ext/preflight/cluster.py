@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from megatron_ext.arguments.checkpoint_args import apply_checkpoint_args
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.machine import Machine
-from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES
 from megatron_ext.arguments.resolved import resolved_settings
-from megatron_ext.arguments.rules import conflicts, out_of_range
+from megatron_ext.checkpoints.stored_args import apply_checkpoint_args
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.blends import Share
-from megatron_ext.training.files import open_files
-from megatron_ext.training.job import prepare
-from megatron_ext.training.process import restoring_environment
+from megatron_ext.job.inputs import open_files
+from megatron_ext.job.process import restoring_environment
+from megatron_ext.job.start import prepare
+from megatron_ext.launch.machine import Machine
+from megatron_ext.launch.ranks import LAUNCHER_VARIABLES
+from megatron_ext.rules.values import conflicts, out_of_range
 
 # The flags that say how layers are spread over a pipeline's stages.
 PIPELINE_SHAPES = """

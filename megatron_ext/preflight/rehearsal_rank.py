@@ -9,7 +9,7 @@ from megatron_ext.errors import reporting_mistakes
 import_megatron(["--device=cpu"])
 
 from megatron_ext.arguments.parsing import read_command  # noqa: E402
-from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES  # noqa: E402
+from megatron_ext.launch.ranks import LAUNCHER_VARIABLES  # noqa: E402
 from megatron_ext.training.run import train  # noqa: E402
 
 IMPORTED_LATE = ["torch._dynamo", "megatron.core.tokenizers.text"]

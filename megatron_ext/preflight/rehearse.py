@@ -15,12 +15,12 @@ from megatron.training.argument_utils import ArgumentGroupFactory
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.rules import not_positive
 from megatron_ext.errors import UsageError
+from megatron_ext.files.metrics import read_metrics, series
 from megatron_ext.preflight import rehearsal_rank
 from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
 from megatron_ext.preflight.toy import SAVED_STEP, STEPS, Toy
-from megatron_ext.training.metrics_file import read_metrics, series
+from megatron_ext.rules.values import not_positive
 
 _PATIENCE_SECONDS = 600
 _SWAPPED = "--device cpu swapped: "

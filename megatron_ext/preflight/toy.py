@@ -9,12 +9,12 @@ import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.machine import Machine
-from megatron_ext.arguments.rules import DATA_SOURCES
-from megatron_ext.arguments.support import FUSED_WITH_TE_NORMS, NOT_IN_TORCH_LAYERS
 from megatron_ext.data.blends import prefixes_of
 from megatron_ext.data.corpus import Corpus, without_suffix
+from megatron_ext.launch.machine import Machine
 from megatron_ext.preflight.cluster import PIPELINE_SHAPES
+from megatron_ext.rules.support import FUSED_WITH_TE_NORMS, NOT_IN_TORCH_LAYERS
+from megatron_ext.rules.values import DATA_SOURCES
 
 STEPS, SAVED_STEP = 4, 2
 _LENGTH = 32

@@ -14,7 +14,7 @@ from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import is_first_or_last_pipeline_stage
 from torch import Tensor
 
-from megatron_ext.models.retro.config import RetroConfig
+from megatron_ext.features.retro.config import RetroConfig
 
 Batch = dict[str, Any]
 

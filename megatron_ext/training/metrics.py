@@ -12,7 +12,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.errors import print_notices
-from megatron_ext.training import metrics_file
+from megatron_ext.files import metrics as metrics_file
 from megatron_ext.training.report import MEAN_LENGTH
 
 # NVIDIA's figures for dense bf16 and fp16. The first name that fits counts.

@@ -11,13 +11,13 @@ from megatron.training.callbacks import Callback
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import ProfilerOptions
-from megatron_ext.arguments.upstream import blaming_set_up
-from megatron_ext.training import steps
+from megatron_ext.features.profiling import take_over_profiling
+from megatron_ext.job.model_config import embedding_ranks
+from megatron_ext.job.outputs import save_resolved_config
+from megatron_ext.job.start import started
+from megatron_ext.rules.upstream import blaming_set_up
+from megatron_ext.training import pretraining as steps
 from megatron_ext.training.batches import BatchReader
-from megatron_ext.training.config import embedding_ranks
-from megatron_ext.training.job import started
-from megatron_ext.training.outputs import save_resolved_config
-from megatron_ext.training.profiling import take_over_profiling
 from megatron_ext.training.report import Pace, Summary
 from megatron_ext.training.safety import safeguarded
 from megatron_ext.training.tuning import tuning

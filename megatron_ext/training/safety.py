@@ -8,15 +8,15 @@ from pathlib import Path
 from megatron.training.callbacks import Callback
 
 from megatron_ext.arguments.run_options import RetentionOptions
+from megatron_ext.checkpoints.saving import Saver
 from megatron_ext.compat.patches import saving_through
-from megatron_ext.training import metrics_file
+from megatron_ext.features.heartbeat import Heartbeat
+from megatron_ext.features.skipping import Patience, SkippedSteps
+from megatron_ext.files import metrics as metrics_file
+from megatron_ext.job.start import Job
 from megatron_ext.training.failures import explaining_lost_ranks
-from megatron_ext.training.guards import Patience, SkippedSteps
-from megatron_ext.training.heartbeat import Heartbeat
-from megatron_ext.training.job import Job
 from megatron_ext.training.metrics import Metrics, known_peak
-from megatron_ext.training.saving import Saver
-from megatron_ext.training.scores import Scores
+from megatron_ext.training.validation import Scores
 
 
 @contextmanager

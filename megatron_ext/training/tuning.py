@@ -10,12 +10,14 @@ from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.tuning_options import EMAOptions
+from megatron_ext.checkpoints import frozen_base as add_ons
+from megatron_ext.checkpoints.checkpoint import Checkpoint
 from megatron_ext.compat.patches import saving_through
 from megatron_ext.errors import UsageError, collecting
+from megatron_ext.features import distillation
+from megatron_ext.features.ema import average as ema
+from megatron_ext.features.sft.samples import sft_samples
 from megatron_ext.models.freezing import is_add_on
-from megatron_ext.training import add_ons, distillation, ema
-from megatron_ext.training.checkpoints import Checkpoint
-from megatron_ext.training.sft import sft_samples
 
 
 def open_tuning_files(

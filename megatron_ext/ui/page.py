@@ -10,7 +10,7 @@ import gradio as gr
 import pandas as pd
 
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.yaml_files import recipe_names
+from megatron_ext.arguments.yaml.files import recipe_names
 from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import form, runs

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES
 from megatron_ext.compat import devices
-from megatron_ext.data.atomic import write_atomically
 from megatron_ext.errors import UsageError
-from megatron_ext.training import metrics_file
+from megatron_ext.files import metrics as metrics_file
+from megatron_ext.files.atomic import write_atomically
+from megatron_ext.launch.ranks import LAUNCHER_VARIABLES
 
 RECORD, RECORD_VERSION = "run.json", 1
 PROGRAM = [sys.executable, "-m", "megatron_ext"]

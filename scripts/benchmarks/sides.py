@@ -110,7 +110,7 @@ def _time_transformers(
 
 def run_side(shape: Shape, side: Side, steps: int, same_allocator: bool, result: Path) -> None:
     from megatron_ext.errors import launcher_rank
-    from megatron_ext.kernels.host import keep_freed_memory, share_cores
+    from megatron_ext.launch.host import keep_freed_memory, share_cores
 
     share_cores(shape.processes)
     tuned = same_allocator or "--transformer-impl torch" in (side.flags or "")

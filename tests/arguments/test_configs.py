@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ext import pretrain
-from megatron_ext.arguments.interpolation import Interpolator, escape
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.yaml_files import recipe_names
+from megatron_ext.arguments.yaml.files import recipe_names
+from megatron_ext.arguments.yaml.interpolation import Interpolator, escape
 from megatron_ext.errors import UsageError
 from tests.harness.checking import judged
 from tests.harness.ranks import dist_url

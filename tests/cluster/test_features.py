@@ -107,7 +107,7 @@ def masks_in_batches(flags, brings_step):
     from megatron.training.global_vars import get_run_config
 
     from megatron_ext.training.batches import BatchReader
-    from megatron_ext.training.steps import gpt_forward_step
+    from megatron_ext.training.pretraining import gpt_forward_step
 
     seen = []
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ext.arguments import connections
-from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.compat import devices
+from megatron_ext.job.process import restoring_environment
+from megatron_ext.launch.machine import Machine
 from megatron_ext.training.metrics import peak_of
-from megatron_ext.training.process import restoring_environment
 from tests.harness.checking import judged
 from tests.harness.matrix import CP, SP, TP
 from tests.harness.processes import ROOT
@@ -204,7 +204,7 @@ def test_connections_are_set_before_megatron_is_imported(tmp_path):
     ],
 )
 def test_a_late_setting_is_noted(flags, generation, is_noted, left, hopper, monkeypatch):
-    from megatron_ext.arguments.hardware import with_connections
+    from megatron_ext.rules.hardware import with_connections
 
     monkeypatch.setattr(devices, "generation", lambda: generation)
     command = read_command([*flags.split(), "--device=cuda"])

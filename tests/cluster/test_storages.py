@@ -7,9 +7,9 @@ import pytest
 import torch
 from megatron.training.callbacks import Callback
 
+from megatron_ext.checkpoints.callback_state import _placed_like
 from megatron_ext.cli import main
 from megatron_ext.compat import storages
-from megatron_ext.training.callback_state import _placed_like
 from tests.harness.checking import judged
 from tests.harness.runs import LLAMA, TINY, train
 

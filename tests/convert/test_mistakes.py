@@ -7,9 +7,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_ext.arguments.inference_options import PromptOptions
 from megatron_ext.cli import main
 from megatron_ext.convert import keys, verification
+from megatron_ext.inference.options import PromptOptions
 from megatron_ext.inference.prompts import read_prompts
 from tests.convert.tiny_models import save_model, save_tokenizer, tensors_in
 

@@ -5,10 +5,10 @@ import pytest
 import transformers
 from megatron.training.argument_utils import tokenizer_config_from_args
 
-from megatron_ext.convert.architecture import with_defaults
+from megatron_ext.convert.modules import with_defaults
 from megatron_ext.convert.tokenizer_files import export_tokenizer
-from megatron_ext.data.tokenizers import training
 from megatron_ext.data.tokenizers.registry import build_tokenizer
+from megatron_ext.preprocess import tokenizer_training as training
 from tests.convert.tiny_models import save_tokenizer
 
 TEXT = "The other words, and 789 more."

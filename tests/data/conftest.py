@@ -37,5 +37,5 @@ def clean(source, flags, tmp_path_factory):
 @pytest.fixture
 def small_batches(monkeypatch):
     """Many batches from a small file, and progress saved after each."""
-    monkeypatch.setattr("megatron_ext.data.sources.BATCH_CHARACTERS", 2000)
-    monkeypatch.setattr("megatron_ext.data.preprocess.SAVE_SECONDS", 0)
+    monkeypatch.setattr("megatron_ext.preprocess.sources.BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr("megatron_ext.preprocess.job.SAVE_SECONDS", 0)

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-from megatron_ext.data import encoding
 from megatron_ext.data.corpus import Corpus, Metadata
-from megatron_ext.data.writer import CorpusWriter, Counts
 from megatron_ext.errors import UsageError
+from megatron_ext.preprocess import workers as encoding
+from megatron_ext.preprocess.writer import CorpusWriter, Counts
 from tests.data.samples import (
     END,
     TEXTS,
@@ -53,7 +53,7 @@ def test_the_index_is_upstreams_wherever_writing_stops(batches, dtype):
     batches = [*batches, [[[1]]]]
     documents = [document for batch in batches for document in batch]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatron_ext.data.writer._CHUNK_ITEMS", 3)
+        patch.setattr("megatron_ext.preprocess.writer._CHUNK_ITEMS", 3)
         ours, theirs, counts = f"{folder}/ours", f"{folder}/theirs", Counts()
         for batch in batches:
             with closing(CorpusWriter(Path(folder, "work"), dtype, counts)) as writer:
@@ -101,7 +101,7 @@ def killed_at(moment, *arguments):
 
 
 def test_a_kill_at_any_step(source, flags, clean, tmp_path, small_batches, monkeypatch):
-    monkeypatch.setattr("megatron_ext.data.sources.BATCH_CHARACTERS", 5000)
+    monkeypatch.setattr("megatron_ext.preprocess.sources.BATCH_CHARACTERS", 5000)
     older_text = write_jsonl(tmp_path / "older.jsonl", TEXTS[::-1])
     for moment in itertools.count():
         out = tmp_path / str(moment) / "out"
@@ -166,7 +166,7 @@ def test_a_killed_worker_is_reported(source, flags, tmp_path, refusal, monkeypat
 
 
 def test_memory_does_not_grow_with_the_input(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ext.data.sources.BATCH_CHARACTERS", 20_000)
+    monkeypatch.setattr("megatron_ext.preprocess.sources.BATCH_CHARACTERS", 20_000)
     peaks = []
     for copies in (30, 300):
         path = write_jsonl(tmp_path / "a.jsonl", TEXTS * copies)

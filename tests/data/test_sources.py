@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from megatron_ext.arguments.data_options import InputOptions
-from megatron_ext.data.sources import find_inputs, read_batches
 from megatron_ext.errors import UsageError
+from megatron_ext.preprocess.options import InputOptions
+from megatron_ext.preprocess.sources import find_inputs, read_batches
 from tests.data.samples import TEXTS, jsonl, preprocess, preprocess_words, stored, write_jsonl
 
 JSONL, LINES = jsonl(TEXTS), "\n".join(TEXTS) + "\n"

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from megatron_ext.errors import UsageError
+from megatron_ext.launch import shared_storage as sharing
 from megatron_ext.preflight.check import check
-from megatron_ext.training import sharing
 from tests.data.samples import preprocess, write_tiktoken
 from tests.harness.corpora import write_corpus
 from tests.harness.runs import TINY, train

@@ -33,7 +33,7 @@ def _training(model, on_gpu, bench, compiled=False):
 
 
 def _missing_compiler():
-    from megatron_ext.arguments.machine import Machine
+    from megatron_ext.launch.machine import Machine
 
     return Machine.detect().missing_compiler("cuda")
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from megatron_ext.arguments.inference_options import DecodingOptions, PromptOptions
 from megatron_ext.cli import main
 from megatron_ext.inference.evaluation import Windows, score
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
+from megatron_ext.inference.options import DecodingOptions, PromptOptions
 from megatron_ext.inference.prompts import read_prompts
 from tests.harness.corpora import write_documents
 from tests.harness.ranks import dist_url

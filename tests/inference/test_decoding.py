@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from megatron_ext.arguments.inference_options import DecodingOptions
 from megatron_ext.inference import speculation
 from megatron_ext.inference.cache import Cache, stepping
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
+from megatron_ext.inference.options import DecodingOptions
 from tests.harness.corpora import EOD
 from tests.harness.ranks import dist_url
 

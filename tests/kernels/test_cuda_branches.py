@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from megatron_ext.arguments.inference_options import DecodingOptions
 from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
+from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.kernels import collectives, flux, loss
 from megatron_ext.kernels.causal import Scoring, causal_attention
 from megatron_ext.kernels.sdpa import sdpa

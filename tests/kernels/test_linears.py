@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_ext.arguments import hardware
 from megatron_ext.kernels.collectives import Ring, SymmetricMemory
+from megatron_ext.rules import hardware
 from tests.harness import stand_ins
 from tests.harness.matrix import SP
 from tests.harness.ranks import dist_url

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from megatron_ext.arguments.ranks import LAUNCHER_VARIABLES
-from megatron_ext.training.process import restoring_environment
+from megatron_ext.job.process import restoring_environment
+from megatron_ext.launch.ranks import LAUNCHER_VARIABLES
 
 PREFIXES = ("SLURM_", "MASTER_", "CONTAINER_", "APPTAINER_", "TORCHELASTIC_", "OMPI_", "PMI")
 

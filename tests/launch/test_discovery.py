@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ext.arguments.address import Address, first_host, meeting_place, spans_nodes
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.ranks import processes_on_this_node, tasks_on_node
 from megatron_ext.errors import UsageError
+from megatron_ext.launch.address import Address, first_host, meeting_place, spans_nodes
+from megatron_ext.launch.ranks import processes_on_this_node, tasks_on_node
 
 TORCHRUN = """TORCHELASTIC_RUN_ID=none RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4
     MASTER_ADDR=head MASTER_PORT=6000"""

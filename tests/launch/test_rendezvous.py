@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.errors import UsageError
-from megatron_ext.training.rendezvous import Meeting, meet
+from megatron_ext.launch.rendezvous import Meeting, meet
 from tests.harness.processes import free_port
 
 SHORT, AMPLE = timedelta(seconds=2), timedelta(seconds=60)

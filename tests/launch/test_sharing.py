@@ -11,7 +11,7 @@ from tests.harness.runs import train
 
 
 def train_in(folders, flags):
-    from megatron_ext.training import sharing
+    from megatron_ext.launch import shared_storage as sharing
 
     with (
         contextlib.chdir(folders[int(os.environ["RANK"])]),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.validation import validate
+from megatron_ext.job.validation import validate
 from tests.harness import deepseek
 from tests.harness.corpora import EOD
 from tests.harness.runs import LATENT, LLAMA, TINY, largest_difference, train

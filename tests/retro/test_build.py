@@ -6,10 +6,10 @@ import h5py
 import numpy as np
 import pytest
 
-from megatron_ext.arguments.retro_project import read_project
-from megatron_ext.data.retrieval import blocks
-from megatron_ext.data.retrieval.database import Database
-from megatron_ext.data.retrieval.index import choose_index, new_index, open_index
+from megatron_ext.features.retro.project import read_project
+from megatron_ext.features.retro.store import blocks
+from megatron_ext.features.retro.store.database import Database
+from megatron_ext.features.retro.store.index import choose_index, new_index, open_index
 from tests.harness.corpora import write_documents
 from tests.retro.projects import EOD, build, build_words
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_ext.arguments.inference_options import DecodingOptions
 from megatron_ext.cli import main
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
+from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.training import batches
 from tests.harness.checking import judged
 from tests.harness.corpora import write_documents

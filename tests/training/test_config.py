@@ -6,10 +6,10 @@ import functools
 import pytest
 from megatron.training import argument_utils, arguments
 
-from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.compat.patches import patched
-from megatron_ext.training.job import prepare
+from megatron_ext.job.start import prepare
+from megatron_ext.launch.machine import Machine
 from tests.harness.commands import UPSTREAM_COMMANDS
 
 

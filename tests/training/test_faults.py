@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from megatron_ext.arguments.checkpoint_folders import flaw, steps_in, tracked_step
+from megatron_ext.checkpoints.folders import flaw, steps_in, tracked_step
 from scripts.inject_faults import FLAGS, STEPS, Job, finish, kill_at_random
 from tests.harness.processes import ROOT, TORCHRUN, free_port, run_together
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron_ext.training.sharing import unshared_checkpoint
+from megatron_ext.launch.shared_storage import unshared_checkpoint
 from tests.harness.runs import TINY, train
 
 

@@ -13,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.training.callbacks import Callback
 
-from megatron_ext.arguments.checkpoint_folders import MANIFEST, TRACKER, step_to_load, steps_in
 from megatron_ext.arguments.run_options import RetentionOptions
+from megatron_ext.checkpoints.folders import MANIFEST, TRACKER, step_to_load, steps_in
+from megatron_ext.checkpoints.retention import expired
 from megatron_ext.cli import main
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.training.heartbeat import Heartbeat
-from megatron_ext.training.metrics_file import read_metrics, series
-from megatron_ext.training.retention import expired
+from megatron_ext.features.heartbeat import Heartbeat
+from megatron_ext.files.metrics import read_metrics, series
 from tests.harness.checking import judged
 from tests.harness.corpora import write_corpus
 from tests.harness.runs import DROPOUT, TINY, largest_difference, train
@@ -286,7 +286,7 @@ def test_the_torch_format_loads_but_never_with_weights_missing(flags, tmp_path, 
 
 
 def test_missing_distributed_weights_are_fatal(copy, flags, refusal, monkeypatch):
-    monkeypatch.setattr("megatron_ext.training.files.mismatches", lambda *_: [])
+    monkeypatch.setattr("megatron_ext.job.inputs.mismatches", lambda *_: [])
     message = refusal(f"train {TINY} {flags} --qk-layernorm --pretrained-checkpoint {copy}")
     assert "cannot load the checkpoint" in message and "q_layernorm" in message
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.training.callbacks import Callback
 
-from megatron_ext.training.spans import boxes
+from megatron_ext.features.ema.spans import boxes
 from tests.harness.runs import EXPERTS, LLAMA, stored_weights, train
 
 EMA = "--ema-decay 0.5 --use-distributed-optimizer --train-iters 3 --eval-iters 0"
@@ -29,7 +29,7 @@ def saved_elements(flags):
     """How many numbers this rank hands to a save of the average, and how many its model has."""
     from unittest import mock
 
-    from megatron_ext.training.ema import EMA
+    from megatron_ext.features.ema.average import EMA
 
     counts, state_dict = {}, EMA.state_dict
 

@@ -13,8 +13,8 @@ from megatron.training.callbacks import Callback
 
 from megatron_ext.cli import main
 from megatron_ext.convert.torch_dist import CheckpointReader
+from megatron_ext.features.lora.adapters import Adapter, LoRASettings
 from megatron_ext.inference.loading import open_checkpoint
-from megatron_ext.models.lora import Adapter, LoRASettings
 from tests.harness.runs import largest_difference, train
 from tests.tuning.runs import TUNING, tune
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from megatron_ext.arguments.tuning_options import TableOptions
 from megatron_ext.cli import main
 from megatron_ext.convert.torch_dist import CheckpointReader
-from megatron_ext.data.labelled import Classes, Row, read_rows
 from megatron_ext.errors import UsageError
-from megatron_ext.finetuning.prediction import classifier_of
-from megatron_ext.finetuning.report import measure
+from megatron_ext.features.ptuning.prediction import classifier_of
+from megatron_ext.features.ptuning.report import measure
+from megatron_ext.features.ptuning.rows import Classes, Row, read_rows
 from megatron_ext.inference.loading import open_checkpoint
 from tests.harness.ranks import dist_url
 

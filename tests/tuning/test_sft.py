@@ -8,10 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ext.data.conversations import Example, _messages
-from megatron_ext.data.packing import Epochs, PackedSamples, truncated
-from megatron_ext.finetuning.rouge import rouge
-from megatron_ext.training.metrics_file import read_metrics, series
+from megatron_ext.chat.conversations import Example, _messages
+from megatron_ext.chat.packing import Epochs, PackedSamples, truncated
+from megatron_ext.features.sft.rouge import rouge
+from megatron_ext.files.metrics import read_metrics, series
 from tests.harness.checking import judged
 from tests.harness.runs import largest_difference
 from tests.tuning.runs import TUNING, tune

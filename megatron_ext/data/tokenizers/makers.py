@@ -14,7 +14,7 @@ from megatron.training.config import TokenizerConfig
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.data.tokenizers.batches import LLAMA3_PATTERN, QWEN_PATTERN, batch_encoder
+from megatron_ext.data.tokenizers.batch_encoding import LLAMA3_PATTERN, QWEN_PATTERN, batch_encoder
 
 _LLAMA3_NAMED = (
     "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 "

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from megatron.training.config import TokenizerConfig
 
-from megatron_ext.arguments.tokenizer_flags import (
+from megatron_ext.data.tokenizers import makers
+from megatron_ext.data.tokenizers.base import Tokenizer
+from megatron_ext.data.tokenizers.flags import (
     flag_of,
     missing_tokenizer_flags,
     tokenizer_inputs,
 )
-from megatron_ext.data.tokenizers import makers
-from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.upstream import upstream_tokenizer
 from megatron_ext.errors import UsageError
 

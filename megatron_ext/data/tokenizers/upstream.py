@@ -11,7 +11,7 @@ from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
-from megatron_ext.data.tokenizers.batches import batch_encoder
+from megatron_ext.data.tokenizers.batch_encoding import batch_encoder
 
 # Upstream builds these by downloading a model's tokenizer, even when it is given the files.
 _HUGGING_FACE_CONFIGS: dict[str, dict[str, Any]] = {

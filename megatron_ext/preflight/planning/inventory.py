@@ -12,14 +12,14 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.machine import Machine
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.compat.patches import patched
 from megatron_ext.errors import UsageError
+from megatron_ext.job.process import fresh_megatron
+from megatron_ext.job.start import prepare
+from megatron_ext.launch.machine import Machine
 from megatron_ext.models.layers import has_experts
 from megatron_ext.preflight.cluster import PIPELINE_SHAPES, rewritten
-from megatron_ext.training.job import prepare
-from megatron_ext.training.process import fresh_megatron
 
 # None of these changes which weights a model has.
 _LEFT_OUT = f"""

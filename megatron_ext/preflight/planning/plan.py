@@ -17,7 +17,6 @@ from megatron.training.training import num_floating_point_operations
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import Options, mtp_has_own_tables
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.rules import DATA_SOURCES, not_positive
 from megatron_ext.arguments.settings import TYPED
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
@@ -26,6 +25,7 @@ from megatron_ext.preflight.planning import search
 from megatron_ext.preflight.planning.activations import Activations
 from megatron_ext.preflight.planning.inventory import take_inventory
 from megatron_ext.preflight.planning.memory import Job
+from megatron_ext.rules.values import DATA_SOURCES, not_positive
 
 GB = 2**30
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's gaps.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_ext.features.retro.config import changed
 from megatron_ext.models.layers import has_experts
-from megatron_ext.models.retro.config import changed
 from megatron_ext.preflight.cluster import PIPELINE_SHAPES
 from megatron_ext.preflight.planning.memory import Job
 

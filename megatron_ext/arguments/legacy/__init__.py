@@ -1,0 +1,1 @@
+"""Flags and defaults of earlier Megatron releases."""

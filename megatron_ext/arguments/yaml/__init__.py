@@ -1,0 +1,1 @@
+"""Flags that are written in YAML files."""

@@ -1,0 +1,1 @@
+"""Conversations: templates, the tokens that count towards the loss, and packing."""

@@ -1,0 +1,1 @@
+"""Finding, comparing, loading and saving checkpoints."""

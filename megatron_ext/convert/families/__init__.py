@@ -1,0 +1,1 @@
+"""Each model family's config and names, in both directions."""

@@ -1,0 +1,97 @@
+"""The rule for rotary positions and the ways of stretching them."""
+
+from argparse import Namespace
+from typing import Any
+
+from megatron_ext.convert.families.rules import Rule, Values, refusal
+from megatron_ext.errors import UsageError
+
+# Constants in Megatron's code.
+_LLAMA3 = {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_LATENT_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+_YARN_DESTS = {
+    "original_max_position_embeddings": "yarn_original_max_position_embeddings",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "truncate": "yarn_correction_range_round_to_int",
+}
+
+
+def _read(config: Any) -> Values:
+    left = {key: value for key, value in config.rope_parameters.items() if value is not None}
+    left.pop("type", None)  # The older name of rope_type.
+    kind, latent = left.pop("rope_type"), hasattr(config, "kv_lora_rank")
+    values = {"position_embedding_type": "rope", "rotary_base": _whole(left, "rope_theta")}
+    constants: Values = {"partial_rotary_factor": 1}
+    if kind == "default":
+        values |= {"rope_type": "rope"} if latent else {}
+    elif kind == "yarn" and latent:
+        length = left.pop("original_max_position_embeddings")
+        values |= _yarn(left, latent) | {"original_max_position_embeddings": length}
+        values["rope_type"] = "yarn"
+        constants |= _LATENT_YARN
+    elif kind == "yarn":
+        values |= _yarn(left, latent) | {"position_embedding_type": "yarn"}
+        values |= {dest: left.pop(key, None) for key, dest in _YARN_DESTS.items()}
+    elif kind == "llama3" and not latent:
+        values |= {"use_rope_scaling": True, "rope_scaling_factor": left.pop("factor")}
+        constants |= _LLAMA3
+    elif kind == "linear" and not latent:
+        values["rotary_seq_len_interpolation_factor"] = _whole(left, "factor")
+    else:
+        raise refusal("rope_type", kind, "Megatron has no such scaling for this attention")
+    problems = [
+        f"config.json has the RoPE setting {key} = {value!r}, but Megatron "
+        + (f"always uses {constants[key]}." if key in constants else "has no counterpart.")
+        for key, value in left.items()
+        if constants.get(key) != value
+    ]
+    if problems:
+        raise UsageError(*problems)
+    return values
+
+
+def _whole(left: Values, key: str) -> int:
+    if (value := left.pop(key)) != int(value):
+        raise refusal(key, value, "Megatron takes a whole number")
+    return int(value)
+
+
+def _yarn(left: Values, latent: bool) -> Values:
+    mscale, all_dim = left.pop("mscale", None), left.pop("mscale_all_dim", None)
+    if latent and all_dim and not mscale:
+        raise refusal("mscale_all_dim", all_dim, "Megatron needs an mscale beside it")
+    if not (mscale and all_dim):  # transformers reads the two only as a pair.
+        mscale, all_dim = 1.0, 0.0
+    factor = float(left.pop("factor"))
+    return {"rotary_scaling_factor": factor, "mscale": mscale, "mscale_all_dim": all_dim}
+
+
+def _scaling(model: Namespace) -> Values | None:
+    yarn = {"rope_type": "yarn", "type": "yarn", "factor": float(model.rotary_scaling_factor)}
+    if model.mscale_all_dim:
+        yarn |= {"mscale": float(model.mscale), "mscale_all_dim": float(model.mscale_all_dim)}
+    if model.multi_latent_attention:
+        length = {"original_max_position_embeddings": model.original_max_position_embeddings}
+        betas = {"beta_fast": 32.0, "beta_slow": 1.0}
+        return yarn | length | betas if model.rope_type == "yarn" else None
+    if model.position_embedding_type == "yarn":
+        return yarn | {key: getattr(model, dest) for key, dest in _YARN_DESTS.items()}
+    if model.use_rope_scaling:
+        return {"rope_type": "llama3", "factor": float(model.rope_scaling_factor)} | _LLAMA3
+    if factor := model.rotary_seq_len_interpolation_factor:
+        return {"rope_type": "linear", "factor": float(factor)}
+    return None
+
+
+ROPE = Rule(
+    _read,
+    # Every release of transformers reads these. Before 5, rope_parameters is ignored in silence.
+    lambda model: {"rope_theta": float(model.rotary_base), "rope_scaling": _scaling(model)},
+    "rope_parameters rope_theta rope_scaling partial_rotary_factor",
+)

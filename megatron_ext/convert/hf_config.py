@@ -1,0 +1,146 @@
+"""From config.json to Megatron's arguments and back, by a family's rules."""
+
+import copy
+import json
+from argparse import Namespace
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from megatron_ext.convert.families.known import FAMILIES, Family
+from megatron_ext.convert.families.rules import Values
+from megatron_ext.convert.modules import facts, normalized, with_defaults
+from megatron_ext.errors import UsageError, collecting
+
+# Keys that have no say in the logits. An export returns the first group as it came.
+_KEPT = """
+    bos_token_id eos_token_id pad_token_id use_cache initializer_range task_specific_params
+    summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+    reorder_and_upcast_attn output_router_logits pretraining_tp aux_loss_alpha seq_aux ep_size
+"""
+_DROPPED = """
+    model_type architectures vocab_size dtype torch_dtype transformers_version _name_or_path
+    auto_map id2label label2id _num_labels n_ctx gradient_checkpointing is_llama_config
+    output_attentions output_hidden_states output_past return_dict problem_type use_mrope
+    chunk_size_feed_forward is_encoder_decoder _attn_implementation_autoset
+"""
+# Left by other trainers. transformers does not read them, and they are harmless when off.
+_OFF = "rope_interleaved"
+_SIZES = """
+    num_layers hidden_size ffn_hidden_size num_attention_heads max_position_embeddings
+    layernorm_epsilon rotary_base kv_channels num_query_groups num_experts moe_router_topk
+    moe_ffn_hidden_size kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim vocab_size
+"""
+
+
+def load_json(path: Path) -> Values:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold a JSON object.")
+    return content
+
+
+def family_of(config: Values) -> Family:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UsageError(
+            f"config.json has model_type = {model_type!r}. Supported: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[model_type]
+
+
+def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
+    """The arguments, by dest, that build the model of this config.json."""
+    family = family_of(config)
+    config = {key: value for key, value in config.items() if key not in ignored}
+    try:  # transformers knows the defaults and the older spellings.
+        parsed = AutoConfig.for_model(**copy.deepcopy(config) | {"model_type": family.model_type})
+    except Exception as error:  # Its validators raise classes of their own.
+        raise UsageError(f"transformers refuses config.json: {_one_line(error)}") from error
+
+    values: Values = {"vocab_size": parsed.vocab_size}
+    problems: list[str] = []
+    for rule in family.rules:
+        with collecting(problems):
+            try:
+                values |= rule.read(parsed)
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                keys = ", ".join(key for key in rule.keys.split() if key in config)
+                raise UsageError(f"config.json has a bad value among {keys}: {error}.") from error
+    problems += [
+        f"config.json gives {dest} the value {value!r}, which is not a positive number."
+        for dest, value in values.items()
+        if dest in _SIZES.split() and not (isinstance(value, int | float) and value > 0)
+    ]
+    problems += [
+        f"config.json gives {dest} the value {value!r}, which is not a probability."
+        for dest, value in values.items()
+        if dest.endswith("_dropout") and not (isinstance(value, int | float) and 0 <= value <= 1)
+    ]
+    known = " ".join([_KEPT, _DROPPED, *(rule.keys for rule in family.rules)]).split()
+    known += [alias for key, alias in parsed.attribute_map.items() if key in known]
+    problems += [
+        f"config.json has {key} = {value!r}, which has no counterpart in Megatron. If it does not "
+        f"change the model, pass --ignore-config-keys {key}."
+        for key, value in config.items()
+        if key not in known and value is not None and (value or key not in _OFF.split())
+    ]
+    if problems:
+        raise UsageError(*problems)
+    return values
+
+
+def write_config(model: Namespace, vocabulary: int, original: Values) -> Values:
+    """The config.json of a normalized model, in the family of `original` if it still fits."""
+    first = original.get("model_type")
+    attempts = []
+    for family in sorted(FAMILIES.values(), key=lambda each: each.model_type != first):
+        config: Values = {"architectures": [family.architecture], "model_type": family.model_type}
+        config |= {key: original[key] for key in _KEPT.split() if key in original}
+        for rule in family.rules:
+            config |= rule.write(model)
+        config["vocab_size"] = vocabulary
+        if not (losses := _lost_in(config, model)):
+            return config
+        attempts.append((_distance(family, model), len(losses), family.model_type, losses))
+    *_, nearest, losses = min(attempts)
+    raise UsageError(
+        *(f"no Hugging Face family fits. The nearest is {nearest}: {loss}" for loss in losses)
+    )
+
+
+def _lost_in(config: Values, model: Namespace) -> list[str]:
+    """Reading a config back shows what it could not say, so no rule has to know its own limits."""
+    try:
+        # transformers would warn that a family's default ids lie outside this vocabulary.
+        without_ids = config | {"bos_token_id": None, "eos_token_id": None}
+        theirs = normalized(with_defaults(read_config(without_ids)))
+    except UsageError as error:
+        return list(error.problems)
+    return [
+        f"{dest} is {value!r} in the checkpoint, and would be {getattr(theirs, dest, None)!r}."
+        for dest, value in facts(model).items()
+        if getattr(theirs, dest, None) != value
+    ]
+
+
+def _distance(family: Family, model: Namespace) -> int:
+    """How many of the model's main traits the family lacks, or has in excess."""
+    traits = {
+        "embedding.position_embeddings": model.position_embedding_type == "learned_absolute",
+        "mlp.router": model.num_experts,
+        "self_attention.kv_layernorm": model.multi_latent_attention,
+    }
+    names = family.outer | family.inner
+    return sum((name in names) != bool(wanted) for name, wanted in traits.items())
+
+
+def _one_line(error: Any) -> str:
+    return " ".join(str(error).split())

@@ -1,0 +1,1 @@
+"""A Retro project's files: the chunk database, the index and the neighbours, and their build."""

@@ -1,0 +1,1 @@
+"""Reading and writing files: text, whole-or-absent writes, locks and versions."""

@@ -1,1 +1,0 @@
-"""Fine-tuning that needs a whole model at hand: scoring generated answers, and classifiers."""

@@ -1,0 +1,1 @@
+"""The start-up that training, inference and the checks before queueing share."""

@@ -1,0 +1,1 @@
+"""The processes of a job: their ranks, their machine, and how they find each other."""

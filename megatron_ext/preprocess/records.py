@@ -1,0 +1,69 @@
+"""From a raw record to the text in it."""
+
+import json
+from typing import Any
+
+from megatron_ext.errors import UsageError
+from megatron_ext.preprocess.options import InputOptions
+from megatron_ext.preprocess.sources import RawBatch
+
+Document = list[str]
+"""Its sentences. Most documents are not split, and so have one."""
+
+
+class InvalidRecord(ValueError):
+    pass
+
+
+def place(batch: RawBatch, number: int) -> str:
+    return f"{batch.path}, row {number}" if batch.format == "parquet" else f"{batch.path}:{number}"
+
+
+def stop_at(problems: list[str]) -> UsageError:
+    more = [f"and {len(problems) - 5} more like it nearby."] if len(problems) > 5 else []
+    *shown, last = problems[:5] + more
+    return UsageError(*shown, f"{last}\nFix the input, or pass --skip-invalid to leave such out.")
+
+
+def parse_record(record: Any, form: str, options: InputOptions) -> list[Document]:
+    """One document for each of `--json-keys`."""
+    if record is None:
+        raise InvalidRecord(f"the record is longer than --max-record-mb {options.max_record_mb:g}.")
+    if form == "text":
+        if len(options.json_keys) > 1:
+            raise UsageError("plain text has no keys. Give --json-keys one name, for the output.")
+        if "\0" in record:
+            raise InvalidRecord("it holds a zero byte, so this is not plain text.")
+        return [_document(record, "the text")]
+    fields = record if form == "parquet" else _json_object(record)
+    for key in options.json_keys:
+        if key not in fields:
+            keys = ", ".join(map(repr, list(fields)[:8])) or "none"
+            raise InvalidRecord(f"no key {key!r}; it has {keys}. --json-keys chooses the key.")
+    return [_document(fields[key], repr(key)) for key in options.json_keys]
+
+
+def _json_object(line: str) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        detail = "too deeply nested, or a number too long"
+        if isinstance(error, json.JSONDecodeError):
+            detail = f"{error.msg}, column {error.colno}"
+        raise InvalidRecord(f"not JSON ({detail}). JSONL has one object on each line.") from None
+    if not isinstance(value, dict):
+        raise InvalidRecord("not a JSON object. JSONL has one object on each line.")
+    return value
+
+
+def _document(value: Any, name: str) -> Document:
+    sentences = value if isinstance(value, list) else [value]
+    for sentence in sentences:
+        if not isinstance(sentence, str):
+            raise InvalidRecord(f"{name} is {json.dumps(sentence, default=str)[:40]}, not text.")
+        if not sentence.isascii():
+            try:
+                sentence.encode()
+            except UnicodeEncodeError:
+                raise InvalidRecord(f"{name} is not valid Unicode. Save it as UTF-8.") from None
+    return sentences

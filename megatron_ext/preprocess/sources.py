@@ -1,0 +1,256 @@
+"""Input files as a stream of raw records, in bounded memory, whatever their compression."""
+
+import codecs
+import glob
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megatron_ext.errors import UsageError, print_notices, require
+from megatron_ext.preprocess.options import InputOptions
+
+BATCH_CHARACTERS = 2**19
+
+_FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".txt": "text",
+    ".text": "text",
+    ".parquet": "parquet",
+}
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
+_TABLES = {".csv", ".tsv", ".arrow"}
+_JSON_OPENING = re.compile(r'[\ufeff\s]*(\[\s*)?\{\s*"')
+_OTHER_ARCHIVES = {rb"PK\x03\x04": "zip", rb"BZh\d1AY": "bzip2", rb"\xfd7zXZ": "xz"}
+# UTF-32's marks begin with UTF-16's, so they come first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+
+@dataclass(frozen=True)
+class RawBatch:
+    """Consecutive records of one file, not yet parsed."""
+
+    path: Path
+    format: str
+    records: list[tuple[int, Any]]
+    """Each with its line or row number. A record over the size limit is `None`."""
+    bytes_read: int
+    """How far into the file, as it is stored."""
+
+
+def find_inputs(patterns: Sequence[str]) -> list[Path]:
+    """The files that `--input` names, in a fixed order."""
+    files, problems = [], []
+    for pattern in patterns:
+        exists = Path(pattern).exists()
+        paths = [Path(pattern)] if exists else map(Path, sorted(glob.glob(pattern, recursive=True)))
+        found = [file for path in paths for file in (_in_folder(path) if path.is_dir() else [path])]
+        if not found and exists:
+            problems.append(f"--input {pattern}: this folder has no {', '.join(_FORMATS)} files.")
+        elif not found:
+            problems.append(f"--input {pattern}: no such file.")
+        problems += [
+            f"--input {file} is not a regular file." for file in found if not file.is_file()
+        ]
+        files += found
+    if problems:
+        raise UsageError(*problems)
+    # A file that two patterns match is read once.
+    return list({file.resolve(): file for file in files}.values())
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    files = sorted(path for path in _walk(folder, ()) if not path.name.endswith(".meta.json"))
+    if others := [path for path in files if _format_by_name(path) is None]:
+        print_notices(
+            [f"{folder}: left out {len(others):,} files for their suffixes, such as {others[0]}."]
+        )
+    return [path for path in files if _format_by_name(path) is not None]
+
+
+def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links, but not in circles. A broken one is kept, to be reported."""
+    if folder.resolve() in parents:
+        return
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {error.strerror}.") from error
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif path.suffix != ".partial":
+            yield from _walk(path, (*parents, folder.resolve()))
+
+
+def _format_by_name(path: Path) -> str | None:
+    name = Path(path.name.lower())
+    return _FORMATS.get((Path(name.stem) if name.suffix in _COMPRESSED_SUFFIXES else name).suffix)
+
+
+def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
+    try:
+        with path.open("rb") as file:
+            form, records = _records(path, file, options)
+            batch, size = [], 0
+            for number, record, length in records:
+                batch.append((number, record if length <= options.record_limit else None))
+                size += length
+                if size >= BATCH_CHARACTERS:
+                    yield RawBatch(path, form, batch, file.tell())
+                    batch, size = [], 0
+            yield RawBatch(path, form, batch, path.stat().st_size)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+
+
+Records = Iterator[tuple[int, Any, int]]
+
+
+def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tuple[str, Records]:
+    form = _format_by_name(path) if options.input_format == "auto" else options.input_format
+    if form == "parquet" or (form is None and file.peek(4).startswith(b"PAR1")):
+        return "parquet", _parquet_rows(path, file, options.json_keys)
+    stream = _decompressed(path, file)
+    head = stream.peek(4096)[:4096]
+    encoding = _encoding(head)
+    if options.input_format == "auto" or form is None:
+        form = _format_by_content(path, form, head.decode(encoding, "ignore"))
+    # Bad bytes become surrogates, so that the record that holds them can be named and skipped.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    lines = _lines(io.TextIOWrapper(stream, encoding, errors), options.record_limit)
+    if form == "text" and options.text_unit != "line":
+        return form, _joined(lines, options)
+    return form, ((number, line, len(line)) for number, line in lines if line.strip())
+
+
+def _format_by_content(path: Path, by_name: str | None, head: str) -> str:
+    """Anything can be tokenized as plain text, so a wrong guess would never show."""
+    is_json = bool(_JSON_OPENING.match(head))
+    if by_name == "text" and is_json:
+        raise UsageError(
+            f"{path} is named as plain text, and begins like JSON. Say which it is with "
+            "--input-format jsonl or --input-format text."
+        )
+    if by_name is None and _TABLES & {suffix.lower() for suffix in path.suffixes}:
+        raise UsageError(
+            f"{path} is a table. Convert it to JSONL or Parquet, or pass --input-format text to "
+            "take each line as it is."
+        )
+    if by_name is None and path.suffix in (".bin", ".idx"):
+        raise UsageError(f"{path} is named as tokenized data, not plain text or JSONL.")
+    # As in part.jsonl.001, whose first line may have been cut.
+    if by_name or is_json or {".jsonl", ".ndjson"} & set(path.suffixes):
+        return by_name or "jsonl"
+    print_notices([f"{path} is read as plain text. --input-format says otherwise."])
+    return "text"
+
+
+def _decompressed(path: Path, file: io.BufferedReader) -> io.BufferedReader:
+    head = file.peek(8)
+    if head.startswith(b"\x1f\x8b"):
+        return io.BufferedReader(gzip.GzipFile(fileobj=file))
+    # A zstd file starts with a frame, or with a skippable one as pzstd writes them.
+    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+        return io.BufferedReader(_ZstdStream(file))
+    for magic, name in _OTHER_ARCHIVES.items():
+        if re.match(magic, head):
+            raise UsageError(f"{path} is a {name} file. Unpack it, or use gzip or zstd.")
+    return file
+
+
+class _ZstdStream(io.RawIOBase):
+    """Unlike zstandard's own reader, this notices a file that was cut short."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._zstandard = require("zstandard", "reading zstd files", extra="formats")
+        self._decompressor = self._zstandard.ZstdDecompressor(max_window_size=2**31)
+        self._file, self._frame, self._ready = file, None, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._ready.readinto(buffer)):
+            frame: Any = self._frame
+            between_frames = frame is None or frame.eof
+            compressed = (frame and frame.eof and frame.unused_data) or self._file.read(4096)
+            if not compressed and between_frames:
+                return 0
+            if not compressed:
+                raise EOFError("the zstd data ends in the middle of a frame")
+            self._frame = frame = self._decompressor.decompressobj() if between_frames else frame
+            try:
+                self._ready = io.BytesIO(frame.decompress(compressed))
+            except self._zstandard.ZstdError as error:
+                raise OSError(error) from error
+        return count
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 without a mark shows in the zero halves of its ASCII characters.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 16:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str]]:
+    number = 0
+    while line := text.readline(limit + 2):
+        number += 1
+        rest = line
+        while len(line) > limit and rest and not rest.endswith("\n"):
+            rest = text.readline(BATCH_CHARACTERS)
+        if len(line) > limit + 1:
+            line = "?" * len(line)  # Only its length matters now, and it must not pass for blank.
+        # Any line can start with a mark, if files were concatenated.
+        yield number, line.removesuffix("\n").removeprefix("\ufeff")
+
+
+def _joined(lines: Iterator[tuple[int, str]], options: InputOptions) -> Records:
+    """Lines joined into paragraphs, or into one document."""
+    kept: list[str] = []
+    first = size = 0
+    for number, line in lines:
+        if line.strip() or (kept and options.text_unit == "file"):
+            first = first if kept else number
+            size += len(line) + 1
+            if size <= options.record_limit + 1 or not kept:
+                kept.append(line)
+        elif kept:
+            yield first, "\n".join(kept), size - 1
+            kept, size = [], 0
+    if kept:
+        yield first, "\n".join(kept).rstrip("\n"), size - 1
+
+
+def _parquet_rows(path: Path, file: BinaryIO, columns: list[str]) -> Records:
+    parquet = require("pyarrow.parquet", "reading Parquet files", extra="formats")
+    try:
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        if absent := [name for name in columns if name not in table.schema_arrow.names]:
+            raise UsageError(
+                f"{path} has no column {absent[0]!r}. Choose among "
+                f"{', '.join(table.schema_arrow.names)} with --json-keys."
+            )
+        batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, start=1):
+            yield number, row, sum(len(str(value)) for value in row.values())
+    except ValueError as error:
+        raise UsageError(f"cannot read {path} as Parquet: {error}") from error

@@ -1,0 +1,1 @@
+"""What upstream's flags may be, and how they are fitted to a machine."""
