@@ -18,7 +18,6 @@ from megatron_ext.checkpoints.folders import step_to_load
 from megatron_ext.checkpoints.frozen_base import find_base
 from megatron_ext.checkpoints.stored_args import tokenizer_paths
 from megatron_ext.compat.storages import on_the_host
-from megatron_ext.convert.folders import building, require_unused
 from megatron_ext.convert.hf_config import family_of, write_config
 from megatron_ext.convert.hf_files import write_json, write_safetensors
 from megatron_ext.convert.modules import latent_epsilon_caveats, normalized
@@ -39,6 +38,7 @@ from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
 from megatron_ext.features.ema.average import average_in
 from megatron_ext.features.lora.export import Merged, Overlaid, write_peft_adapter
+from megatron_ext.files.atomic import building, require_unused
 from megatron_ext.files.text import read_text
 
 

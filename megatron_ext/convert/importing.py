@@ -14,7 +14,6 @@ from torch import Tensor
 from megatron_ext.convert import tokenizer_files
 from megatron_ext.convert.families.known import Family
 from megatron_ext.convert.families.rules import Values, refusal
-from megatron_ext.convert.folders import building, require_unused
 from megatron_ext.convert.hf_config import family_of, load_json, read_config
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
 from megatron_ext.convert.modules import latent_epsilon_caveats, normalized, with_defaults
@@ -24,6 +23,7 @@ from megatron_ext.convert.tensor_map import HEAD, depth_tables, disagreements, l
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
+from megatron_ext.files.atomic import building, require_unused
 
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _DEFAULT_SEQUENCE = 4096
