@@ -1,7 +1,7 @@
 import pytest
 
+from tests.features.retro.conftest import embedder, project, ragged  # noqa: F401
 from tests.harness.workloads import prepare
-from tests.retro.conftest import embedder, project, ragged  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -11,14 +11,14 @@ from megatron_ext.cli import main
 from tests.convert.test_trained import FINETUNE, their_loss
 from tests.convert.test_trained import run as run_on_one_sample
 from tests.convert.tiny_models import save_model, tensors_in
+from tests.features.retro.test_training import RETRO
+from tests.features.retro.test_training import run as run_retro
 from tests.golden import runs
 from tests.harness.matrix import PP, SHARDED, SP, TP
 from tests.harness.processes import ROOT, TORCHRUN, free_port, run_together
 from tests.harness.runs import attempt, largest_difference, stored_weights, train
+from tests.harness.tuning import TUNING, tune
 from tests.harness.workloads import LORA, WORKLOADS, largest_gap, numbers_of
-from tests.retro.test_training import RETRO
-from tests.retro.test_training import run as run_retro
-from tests.tuning.runs import TUNING, tune
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda each: each.__name__)

@@ -32,10 +32,3 @@ def flags(bpe):
 @pytest.fixture(scope="session")
 def clean(source, flags, tmp_path_factory):
     return preprocess(source, tmp_path_factory.mktemp("clean") / "clean", flags)
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    """Many batches from a small file, and progress saved after each."""
-    monkeypatch.setattr("megatron_ext.preprocess.sources.BATCH_CHARACTERS", 2000)
-    monkeypatch.setattr("megatron_ext.preprocess.job.SAVE_SECONDS", 0)

@@ -18,10 +18,10 @@ from megatron_ext.cli import COMMANDS, main
 from megatron_ext.compat.imports import import_megatron
 from tests import te_on_cpu
 from tests.convert.tiny_models import save_model, save_tokenizer
+from tests.features.retro.projects import save_embedder
 from tests.golden import runs
 from tests.golden.runs import WORKSPACE
 from tests.harness.ranks import Ranks
-from tests.retro.projects import save_embedder
 
 
 def write_inputs():

@@ -16,7 +16,7 @@ from megatron_ext.cli import main
 from tests.harness.corpora import write_corpus
 from tests.harness.ranks import dist_url
 from tests.harness.runs import train
-from tests.tuning.runs import tune
+from tests.harness.tuning import tune
 
 TOKENS = torch.randint(250, (2, 24), generator=torch.Generator().manual_seed(0))
 LORA = "--lora-rank 4 --lora-alpha 6"

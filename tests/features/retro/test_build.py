@@ -10,8 +10,8 @@ from megatron_ext.features.retro.project import read_project
 from megatron_ext.features.retro.store import blocks
 from megatron_ext.features.retro.store.database import Database
 from megatron_ext.features.retro.store.index import choose_index, new_index, open_index
+from tests.features.retro.projects import EOD, build, build_words
 from tests.harness.corpora import write_documents
-from tests.retro.projects import EOD, build, build_words
 
 IVF = "--retro-block-size 150 --retro-index-str IVF8,SQ8 --retro-query-nprobe 2"
 
@@ -59,7 +59,7 @@ def test_no_neighbor_is_from_the_samples_own_document(tmp_path, embedder):
     """Each document is one token, many times over, and is split into sentences."""
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-    from tests.retro.test_training import samples_of
+    from tests.features.retro.test_training import samples_of
 
     builder = IndexedDatasetBuilder(f"{tmp_path}/own.bin", dtype=np.uint16)
     for token in range(20):

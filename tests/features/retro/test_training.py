@@ -10,10 +10,10 @@ from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.training import batches
+from tests.features.retro.projects import EOD, MODEL, build, write_stories
 from tests.harness.checking import judged
 from tests.harness.corpora import write_documents
 from tests.harness.runs import largest_difference, train
-from tests.retro.projects import EOD, MODEL, build, write_stories
 
 RETRO = "--retro-add-retriever"
 

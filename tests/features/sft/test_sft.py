@@ -14,7 +14,7 @@ from megatron_ext.features.sft.rouge import rouge
 from megatron_ext.files.metrics import read_metrics, series
 from tests.harness.checking import judged
 from tests.harness.runs import largest_difference
-from tests.tuning.runs import TUNING, tune
+from tests.harness.tuning import TUNING, tune
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}BEGIN{{ m.content }}<eos>"

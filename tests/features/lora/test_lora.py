@@ -16,7 +16,7 @@ from megatron_ext.convert.torch_dist import CheckpointReader
 from megatron_ext.features.lora.adapters import Adapter, LoRASettings
 from megatron_ext.inference.loading import open_checkpoint
 from tests.harness.runs import largest_difference, train
-from tests.tuning.runs import TUNING, tune
+from tests.harness.tuning import TUNING, tune
 
 TOKENS = torch.randint(250, (2, 24), generator=torch.Generator().manual_seed(0))
 LORA = "--lora-rank 4 --lora-alpha 6"

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from tests.features.retro.projects import EOD, build, save_embedder
 from tests.harness.corpora import write_documents
-from tests.retro.projects import EOD, build, save_embedder
 
 
 @pytest.fixture(scope="session")

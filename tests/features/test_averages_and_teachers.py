@@ -11,7 +11,7 @@ from megatron_ext.cli import main
 from megatron_ext.convert.torch_dist import CheckpointReader
 from megatron_ext.inference.loading import open_checkpoint
 from tests.harness.runs import largest_difference
-from tests.tuning.runs import TUNING, tune
+from tests.harness.tuning import TUNING, tune
 
 EMA = (
     "--train-iters 6 --ema-decay 0.75 --ema-start-step 1 --ema-update-interval 2 --save-interval 1"
