@@ -11,7 +11,7 @@ tokenizer=(--tokenizer-type HuggingFaceTokenizer --tokenizer-model "$run/tokeniz
 
 if [[ ! -f $run/docs_text_document.idx ]]; then
     mkdir -p "$run"
-    python scripts/python_docs.py >"$run/docs.jsonl"
+    python scripts/setup/python_docs.py >"$run/docs.jsonl"
     megatron-ext train-tokenizer --input "$run/docs.jsonl" --output "$run/tokenizer" \
         --vocab-size 4096 --overwrite
     megatron-ext preprocess --input "$run/docs.jsonl" --output-prefix "$run/docs" \

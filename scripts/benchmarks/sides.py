@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-from benchmarks.memory import ActivationMeter, peak_bytes
-from benchmarks.shapes import Shape, Side
+from memory import ActivationMeter, peak_bytes
+from shapes import Shape, Side
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 WARM_UP_STEPS = 3

@@ -11,9 +11,10 @@ import torch
 from tests.gpu_check.bench import Cell
 from tests.harness.processes import ROOT
 
-sys.path.append(str(ROOT / "scripts"))
-from benchmark import sides_of
-from benchmarks.shapes import GPU_SHAPES
+BENCHMARKS = ROOT / "scripts/benchmarks"
+sys.path.append(str(BENCHMARKS))
+from shapes import GPU_SHAPES  # noqa: E402
+from training import sides_of  # noqa: E402
 
 COLUMNS = ["tokens/s", "MFU", "peak GiB", "plan's GiB"]
 
@@ -34,7 +35,7 @@ def _side(shape_name, index, bench):
     gpu_name = "H100" if bench.is_rehearsal else torch.cuda.get_device_name()
     planned, peak_flops = bench.run(bench.cpu, _expectations, shape.megatron_flags(), gpu_name)
     result = bench.folder / f"side-{index}.json"
-    command = [sys.executable, ROOT / "scripts/benchmark.py", shape_name, f"--side={index}"]
+    command = [sys.executable, BENCHMARKS / "training.py", shape_name, f"--side={index}"]
     try:
         subprocess.run([*command, f"--result={result}"], check=True, timeout=bench.seconds_left())
     except subprocess.TimeoutExpired as error:

@@ -7,7 +7,7 @@ import transformers
 
 from megatron_ext.cli import main
 from megatron_ext.preflight.planning.plan import plan
-from scripts.check_plan import BASE, CASES, measure
+from scripts.checks.planned_memory import BASE, CASES, measure
 from tests.harness.checking import judged
 from tests.harness.runs import DEEPSEEK, TINY, train
 

@@ -1,4 +1,4 @@
-"""Real processes, really killed. scripts/inject_faults.py has many more seeds."""
+"""Real processes, really killed. scripts/checks/inject_faults.py has many more seeds."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from megatron_ext.checkpoints.folders import flaw, steps_in, tracked_step
-from scripts.inject_faults import FLAGS, STEPS, Job, finish, kill_at_random
+from scripts.checks.inject_faults import FLAGS, STEPS, Job, finish, kill_at_random
 from tests.harness.processes import ROOT, TORCHRUN, free_port, run_together
 
 

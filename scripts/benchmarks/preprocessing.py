@@ -86,13 +86,14 @@ def run_side(options: argparse.Namespace) -> None:
     from megatron.training.config import TokenizerConfig
 
     from megatron_ext.data.tokenizers.registry import build_tokenizer
-    from megatron_ext.preprocess.job import Job, preprocess
+    from megatron_ext.preprocess.job import PreprocessJob, preprocess
     from megatron_ext.preprocess.options import InputOptions, PreprocessOptions
 
     tokenizer = build_tokenizer(
         TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=options.tokenizer)
     )
-    _tokenizer, prefix = tokenizer.inner, str(source.with_name(side))
+    _tokenizer = tokenizer.inner
+    prefix = str(source.with_name(side))
     if side == "batch":
         texts = [json.loads(line)["text"] for line in source.read_bytes().splitlines()]
         backend = _tokenizer._tokenizer.tokenizer.backend_tokenizer
@@ -100,7 +101,7 @@ def run_side(options: argparse.Namespace) -> None:
     started, cpu_before = time.perf_counter(), cpu_seconds()
     if side == "ours":
         writing = PreprocessOptions(output_prefix=prefix, append_eod=True, workers=workers)
-        preprocess(Job([source], InputOptions(), writing, tokenizer, {}), lambda *_: None)
+        preprocess(PreprocessJob([source], InputOptions(), writing, tokenizer, {}), lambda *_: None)
     elif side == "upstream":
         run_upstream(source, f"{prefix}_text_document", workers)
     else:
@@ -164,8 +165,10 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
     print("\n| input MB | our peak MB, all processes | MB/s |\n| --- | --- | --- |")
     rate = options.mb / median("ours", "seconds")
     print(f"| {options.mb:g} | {median('ours', 'peak'):.0f} | {rate:.2f} |", flush=True)
-    if large := options.large_mb:
-        write_corpus(source := folder / "large.jsonl", large)
+    large = options.large_mb
+    if large:
+        source = folder / "large.jsonl"
+        write_corpus(source, large)
         run = measure("ours", source, options)
         print(f"| {large:g} | {run['peak']:.0f} | {large / run['seconds']:.2f} |")
 

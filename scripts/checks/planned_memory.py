@@ -95,7 +95,8 @@ def measure(words: list[str]) -> int:
 
 def _measure_rank(rank: int, words: list[str]) -> int:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
-    sys.stdout, wait = sys.stderr, torch.distributed.Work.wait
+    sys.stdout = sys.stderr
+    wait = torch.distributed.Work.wait
 
     def wait_until_released(*args: Any) -> bool:
         """The profiler misses a tensor's end if gloo's thread is the last to let go of it."""
@@ -131,10 +132,13 @@ def main() -> None:
             peak = max(pool.starmap(_measure_rank, ranks, chunksize=1))
         planned, _ = plan(words)
         stage = max(planned["memory"]["torch"]["stages"], key=lambda each: each["total"])
-        errors = (f"{each / peak - 1:+.1%}" for each in (stage["total"], planned["upstream_bytes"]))
-        share = f"{stage['activations'] / stage['total']:.0%}"
+        our_error = stage["total"] / peak - 1
+        upstreams_error = planned["upstream_bytes"] / peak - 1
+        share = stage["activations"] / stage["total"]
         print(
-            f"| {name} | {peak / 1e6:.1f} | {next(errors)} | {share} | {next(errors)} |", flush=True
+            f"| {name} | {peak / 1e6:.1f} | {our_error:+.1%} | {share:.0%} "
+            f"| {upstreams_error:+.1%} |",
+            flush=True,
         )
 
 

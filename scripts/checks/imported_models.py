@@ -61,7 +61,8 @@ def main() -> None:
     import_megatron()
     for name in options.models:
         with tempfile.TemporaryDirectory() as scratch:
-            cli.main(["import-hf", name, str(folder := Path(scratch, "checkpoint"))])
+            folder = Path(scratch, "checkpoint")
+            cli.main(["import-hf", name, str(folder)])
             compare(name, folder, options.text.read_text("utf-8"), options.max_tokens)
 
 

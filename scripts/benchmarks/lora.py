@@ -48,7 +48,8 @@ def theirs(model: str, folder: Path, steps: int) -> tuple[float, float]:
     import peft
 
     config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    adapted, seconds = peft.get_peft_model(_load(model), config).train(), []
+    adapted = peft.get_peft_model(_load(model), config).train()
+    seconds = []
     trained = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-3, fused=True)
     for tokens in torch.randint(adapted.config.vocab_size, (steps, BATCH, LENGTH)):
@@ -82,9 +83,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=WARM_UP + 5)
-    options, results = parser.parse_args(), {}
+    options = parser.parse_args()
+    results = {}
     with tempfile.TemporaryDirectory() as name:
-        folder, context = Path(name), multiprocessing.get_context("forkserver")
+        folder = Path(name)
+        context = multiprocessing.get_context("forkserver")
         # Started first, so that no side inherits this process's peak of memory.
         with context.Pool(1, maxtasksperchild=1) as pool:
             cli.main(["import-hf", options.model, f"{folder}/base"])

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks.shapes import ALL_SHAPES, SHAPES, Side
-from benchmarks.sides import DEVICE, gemm_rate, run_side
+from shapes import ALL_SHAPES, SHAPES, Side
+from sides import DEVICE, gemm_rate, run_side
 
 
 def sides_of(shape_name: str) -> list[Side]:
@@ -23,13 +23,15 @@ def sides_of(shape_name: str) -> list[Side]:
 
 def measure(shape_name: str, index: int, options: argparse.Namespace) -> dict[str, Any]:
     launcher = [sys.executable]
-    if (processes := ALL_SHAPES[shape_name].processes) > 1:
+    processes = ALL_SHAPES[shape_name].processes
+    if processes > 1:
         launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={options.port}"]
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [*launcher, __file__, shape_name, f"--steps={options.steps}"]
-        command += ["--same-allocator"] * options.same_allocator
+        if options.same_allocator:
+            command.append("--same-allocator")
         command += [f"--side={index}", f"--result={result}"]
         finished = subprocess.run(command, capture_output=True, text=True)
         if finished.returncode:
@@ -47,7 +49,8 @@ def compare(shape_name: str, rate: float, options: argparse.Namespace) -> bool:
         for _ in range(options.rounds)
     ]
     results = dict(zip(sides, zip(*rounds, strict=True), strict=True))
-    if failed := [side for side, runs in results.items() if not all(runs)]:
+    failed = [side for side, runs in results.items() if not all(runs)]
+    if failed:
         print(f"\n{shape_name}: failed on {', '.join(side.name for side in failed)}")
     if sides[0] in failed:
         return False
@@ -57,7 +60,8 @@ def compare(shape_name: str, rate: float, options: argparse.Namespace) -> bool:
     peaks = [statistics.median(run["peak_bytes"] for run in runs) for runs in by_side]
     # Ranks on a CPU share the cores that the rate was measured on. On GPUs each has its own.
     devices = ALL_SHAPES[shape_name].processes if DEVICE == "cuda" else 1
-    flops, first = rounds[0][0]["flops"] / devices, sides[0].name
+    flops = rounds[0][0]["flops"] / devices
+    first = sides[0].name
     print(f"\n{shape_name}\n")
     print(
         f"| side | s per step | {first} is faster by | peak MB | {first}'s share of that "
@@ -87,7 +91,8 @@ def main() -> None:
     parser.add_argument("--side", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.shapes) - set(ALL_SHAPES):
+    unknown = set(options.shapes) - set(ALL_SHAPES)
+    if unknown:
         parser.error(f"unknown shape {unknown.pop()}; choose from {', '.join(ALL_SHAPES)}")
     if min(options.steps, options.rounds) < 1:
         parser.error("--steps and --rounds must be at least 1")

@@ -40,7 +40,8 @@ def race(sides: list[Side], rounds: int) -> tuple[list[float], bool]:
             side()
             times.append(time.perf_counter() - start)
     tokens = sum(map(len, outputs[0]))
-    return [tokens / statistics.median(t) for t in seconds], all(o == outputs[0] for o in outputs)
+    rates = [tokens / statistics.median(times) for times in seconds]
+    return rates, all(output == outputs[0] for output in outputs)
 
 
 def our_side(model: Any, prompts: list[str], **options: Any) -> tuple[Side, Any]:
@@ -67,7 +68,8 @@ def beside_transformers(name: str, tokens: int, rounds: int) -> None:
     from megatron_ext.inference.loading import open_checkpoint
 
     with tempfile.TemporaryDirectory() as scratch:
-        cli.main(["import-hf", name, str(folder := Path(scratch, "checkpoint"))])
+        folder = Path(scratch, "checkpoint")
+        cli.main(["import-hf", name, str(folder)])
         with open_checkpoint(folder, "--transformer-impl", "torch") as model:
             print(f"\n{name}\n\n| case | ours, tokens/s | transformers | ratio | same tokens |")
             print("| --- " * 5 + "|")

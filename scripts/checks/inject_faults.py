@@ -106,7 +106,8 @@ def finish(folder: Path, layout: str) -> dict[str, bytes]:
 
 def kill_at_random(folder: Path, layout: str, seed: int) -> bool:
     """Returns whether the kill fell inside a save."""
-    chance, job = random.Random(seed), Job(folder, layout)
+    chance = random.Random(seed)
+    job = Job(folder, layout)
     if seed % 3:
         job.reach(chance.randrange(1, STEPS - 3))
         job.wait_until(lambda: job.is_saving)
@@ -122,7 +123,8 @@ def kill_at_random(folder: Path, layout: str, seed: int) -> bool:
 def memory_by_step(folder: Path, steps: int) -> dict[int, float]:
     """A run's resident megabytes, with a validation and a save in every 50 steps."""
     flags = f"--train-iters {steps} --save-interval 50 --eval-interval 50 --log-interval 10"
-    job, sizes = Job(folder, "one rank", flags), {}
+    job = Job(folder, "one rank", flags)
+    sizes = {}
     for step in range(steps // 10, steps, steps // 10):
         job.reach(step + 20)
         pages = int(Path(f"/proc/{job.ranks[0].pid}/statm").read_text().split()[1])
@@ -142,8 +144,10 @@ def main() -> None:
         inside, equal = 0, 0
         for seed in range(options.kills):
             folder, layout = scratch / str(seed), layouts[seed % len(layouts)]
-            inside += (is_inside := kill_at_random(folder, layout, seed))
-            equal += (is_equal := finish(folder, layout) == unbroken[layout])
+            is_inside = kill_at_random(folder, layout, seed)
+            is_equal = finish(folder, layout) == unbroken[layout]
+            inside += is_inside
+            equal += is_equal
             print(f"seed {seed}, {layout}: in a save {is_inside}, same bits {is_equal}", flush=True)
         print(f"{equal} of {options.kills} reruns are exact; {inside} kills fell inside a save")
         if options.memory_steps:
