@@ -1,4 +1,8 @@
-"""Rows of conversations, as tokens of which only the answers count."""
+"""Conversations in JSONL, as tokens. Only the assistant's tokens count towards the loss.
+
+A row has "messages", or a prompt and a response. Messages need a chat template. Without one, a
+prompt and its response are simply joined.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -18,6 +22,8 @@ _MOST_PROBLEMS = 10
 
 @dataclass(frozen=True)
 class Example:
+    """One conversation's tokens, and for each whether the assistant wrote it."""
+
     tokens: np.ndarray
     is_answer: np.ndarray
 
@@ -29,15 +35,18 @@ class Example:
         return bool(self.is_answer[1:].any())
 
     def last_exchange(self) -> tuple[list[int], list[int]]:
-        """All before the last answer, and that answer."""
+        """The tokens before the last answer, and those of that answer."""
         end = np.flatnonzero(self.is_answer)[-1] + 1
         start = max(np.flatnonzero(~self.is_answer[:end]), default=0) + 1
         return self.tokens[:start].tolist(), self.tokens[start:end].tolist()
 
 
-class Encoder:
+class ConversationEncoder:
+    """Turns a file's rows into examples."""
+
     def __init__(self, tokenizer: Tokenizer, template_file: str | None) -> None:
-        self.tokenizer, self.no_template = tokenizer, UsageError()
+        self.tokenizer = tokenizer
+        self.no_template = UsageError()  # Raised only if a row turns out to need a template.
         self.template: ChatTemplate | None = None
         try:
             self.template = ChatTemplate(tokenizer, template_file)
@@ -54,8 +63,10 @@ class Encoder:
                 examples += self._encode(row, place)
             if len(problems) >= _MOST_PROBLEMS:
                 break
-        if problems or not examples:
-            raise UsageError(*problems or [f"{path} has no rows."])
+        if problems:
+            raise UsageError(*problems)
+        if not examples:
+            raise UsageError(f"{path} has no rows.")
         return examples
 
     def _encode(self, row: Any, place: str) -> Iterator[Example]:
@@ -74,19 +85,21 @@ class Encoder:
         if tokenizer.eod is None:
             raise UsageError("an answer needs a token to end it: give --eod-token.")
         try:
-            asked, answer = (list(tokenizer.tokenize(text)) for text in (prompt, response))
+            asked = list(tokenizer.tokenize(prompt))
+            answer = tokenizer.tokenize_bare(response)
         except ValueError as error:
             raise UsageError(f"{place}: a {tokenizer.kind} takes ids, such as 1 2 3.") from error
-        for token in tokenizer.tokenize("") if tokenizer.reads_text else []:
-            answer.remove(token)  # What the tokenizer puts around every text.
-        asked = asked[: -1 if tokenizer.appends_eod() else None] or [tokenizer.eod]
+        if tokenizer.appends_eod():
+            asked = asked[:-1]
+        if not asked:  # The answer's first token needs one before it.
+            asked = [tokenizer.eod]
         tokens = np.array([*asked, *answer, tokenizer.eod], np.int32)
         if not 0 <= tokens.min() <= tokens.max() < tokenizer.vocab_size:
             raise UsageError(f"{place} has ids outside the {tokenizer.vocab_size} tokens.")
         return Example(tokens, np.arange(len(tokens)) >= len(asked))
 
     def _by_upstream(self, messages: Messages, place: str) -> Iterator[Example]:
-        """In its format, each system message starts another conversation."""
+        """In the SFTTokenizer's format, each system message starts another conversation."""
         starts = sorted({0, *(i for i, each in enumerate(messages) if each["role"] == "system")})
         for start, end in itertools.pairwise([*starts, len(messages)]):
             try:
@@ -99,13 +112,18 @@ class Encoder:
 
 
 def _messages(row: Any, place: str) -> tuple[Messages, bool]:
-    """And whether the row was a prompt and a response."""
-    row = row if isinstance(row, dict) else {}
-    pair = next((keys for keys in _PAIRS if row.keys() >= set(keys)), None)
+    """A row's messages, and whether they were given as a prompt and a response."""
+    if not isinstance(row, dict):
+        row = {}
     messages = row.get("messages")
-    if is_pair := bool(pair and messages is None):
-        roles = zip(("user", "assistant"), pair or (), strict=True)
-        messages = [{"role": role, "content": row[key]} for role, key in roles]
+    is_pair = False
+    for prompt, response in _PAIRS:
+        if messages is None and prompt in row and response in row:
+            is_pair = True
+            messages = [
+                {"role": "user", "content": row[prompt]},
+                {"role": "assistant", "content": row[response]},
+            ]
     if messages is None or not is_conversation(messages):
         raise UsageError(
             f'{place}: a row needs "prompt" and "response", or "messages" of "role" and "content", '
@@ -128,24 +146,26 @@ def _role(given: str) -> str:
 
 
 def _templated(template: ChatTemplate, messages: Messages, place: str) -> Example:
-    """An answer is all that its turn adds to the text that asks for it."""
+    """Finds each answer by rendering the conversation before and after the assistant's turn."""
     text = template.render(messages, place, asks_for_answer=False)
     encoded = template.library(
         text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
     )
     starts, ends = np.reshape(encoded["offset_mapping"], (-1, 2)).T
-    is_answer, cursor = np.zeros(len(starts), bool), 0
+    is_answer = np.zeros(len(starts), bool)
+    cursor = 0  # How far into the text the turns so far reach.
     for turn, message in enumerate(messages):
         content = message["content"].strip()
         found = text.find(content, cursor)
-        cursor = found + len(content) if found >= 0 else cursor
+        if found >= 0:
+            cursor = found + len(content)
         if turn == 0 or message["role"] != "assistant":
             continue
         asking = template.render(messages[:turn], place)
         answered = template.render(messages[: turn + 1], place, asks_for_answer=False)
         if text.startswith(answered) and answered.startswith(asking):
-            first, cursor = len(asking), len(answered)
-            is_answer |= (ends > first) & (starts < cursor)
+            cursor = len(answered)
+            is_answer |= (ends > len(asking)) & (starts < cursor)
         elif found >= 0:  # The template rewrites earlier turns: the content, and the token after.
             is_answer |= (ends > found) & (starts <= cursor)
     if not is_answer.any():

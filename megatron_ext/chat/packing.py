@@ -1,57 +1,55 @@
-"""Examples of any length, as samples of one length."""
+"""Examples of any length, as samples of one length.
+
+Most conversations are far shorter than a sample, so several share one. Each keeps its own positions
+and its own attention.
+"""
 
 import bisect
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.datasets.utils import Split
 
 from megatron_ext.chat.conversations import Example
 
 
 def truncated(examples: list[Example], length: int, strategy: str) -> list[Example]:
-    """Without those that have no answer left. The last token is only a label, and takes no room."""
-    kept = {"left": slice(-length - 1, None), "right": slice(length + 1), "delete": slice(0)}
-    cut = (each[kept[strategy]] if len(each.tokens) > length + 1 else each for each in examples)
+    """The examples cut to `length`, less those that have no answer left."""
+    most = length + 1  # The last token is only a label, and takes no room.
+    part = {"left": slice(-most, None), "right": slice(most), "delete": slice(0)}[strategy]
+    cut = (each[part] if len(each.tokens) > most else each for each in examples)
     return [each for each in cut if each.has_target]
 
 
 def pack(sizes: Sequence[int], room: int) -> list[list[int]]:
-    """The largest first, each into the fullest bin that it fits."""
+    """Bins of indices into `sizes`, by best fit: the largest first, each into the fullest bin."""
     bins: list[list[int]] = []
-    spaces: list[tuple[int, int]] = []
+    spaces: list[tuple[int, int]] = []  # Each bin's free space and number, in order.
     for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
         place = bisect.bisect_left(spaces, (sizes[number], 0))
-        space, chosen = spaces.pop(place) if place < len(spaces) else (room, len(bins))
-        bins += [[]] if chosen == len(bins) else []
+        if place < len(spaces):
+            space, chosen = spaces.pop(place)
+        else:
+            space, chosen = room, len(bins)
+            bins.append([])
         bins[chosen].append(number)
         bisect.insort(spaces, (space - sizes[number], chosen))
     return bins
 
 
-class Epochs:
-    """An endless order of `count` things, shuffled anew for each pass."""
-
-    def __init__(self, count: int, seed: int) -> None:
-        self.count, self.seed, self.epoch = count, seed, -1
-
-    def __getitem__(self, index: int) -> int:
-        epoch, place = divmod(index, self.count)
-        if epoch != self.epoch:
-            self.epoch = epoch
-            self.order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
-        return int(self.order[place])
-
-
 class PackedSamples:
-    """In the form of upstream's SFT samples. Each example's room is a multiple of `multiple`."""
+    """Samples in upstream's form for SFT. Each example's room is a multiple of `multiple`."""
 
     def __init__(self, examples: list[Example], length: int, packs: bool, multiple: int) -> None:
-        self.examples, self.length = examples, length
-        self.sizes = [-(-(len(each.tokens) - 1) // multiple) * multiple for each in examples]
-        self.bins = pack(self.sizes, length) if packs else [[n] for n in range(len(examples))]
+        self.examples = examples
+        self.length = length
+        inputs = [len(each.tokens) - 1 for each in examples]
+        self.sizes = [math.ceil(count / multiple) * multiple for count in inputs]
+        if packs:
+            self.bins = pack(self.sizes, length)
+        else:
+            self.bins = [[number] for number in range(len(examples))]
 
     def __len__(self) -> int:
         return len(self.bins)
@@ -60,9 +58,11 @@ class PackedSamples:
         tokens, labels, mask, positions = np.zeros((4, self.length), np.int64)
         bounds = [0]
         for number in self.bins[index]:
-            example, start = self.examples[number], bounds[-1]
+            example = self.examples[number]
+            start = bounds[-1]
             span = slice(start, start + len(example.tokens) - 1)
-            tokens[span], labels[span] = example.tokens[:-1], example.tokens[1:]
+            tokens[span] = example.tokens[:-1]
+            labels[span] = example.tokens[1:]
             mask[span] = example.is_answer[1:]
             positions[start:] = np.arange(self.length - start)
             bounds.append(start + self.sizes[number])
@@ -76,17 +76,3 @@ class PackedSamples:
             "cu_seqlens": torch.from_numpy(starts),
             "max_seqlen": torch.tensor(np.diff(starts).max()),
         }
-
-
-class Cycled(torch.utils.data.Dataset):
-    """As many samples as a run draws. Those for training are shuffled."""
-
-    def __init__(self, samples: Any, split: Split, length: int, seed: int) -> None:
-        self.samples, self.split, self.length = samples, split, length
-        self.order = Epochs(len(samples), seed) if split == Split.train else None
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> Any:
-        return self.samples[self.order[index] if self.order else index % len(self.samples)]

@@ -1,4 +1,7 @@
-"""Conversations as tokens, and the tokens that end a text or a turn."""
+"""Chat templates, and the tokens that end a text or a turn.
+
+Training and generation both render through here, so a model is asked as it was taught.
+"""
 
 import json
 from pathlib import Path
@@ -18,31 +21,34 @@ def _transformers_tokenizer(tokenizer: Tokenizer) -> Any:
 
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
     """The end of a document, and whatever a generation_config.json beside the tokenizer adds."""
-    ends, library = [tokenizer.eod], _transformers_tokenizer(tokenizer)
-    if library and (path := Path(library.name_or_path, "generation_config.json")).is_file():
+    ends = [tokenizer.eod]
+    library = _transformers_tokenizer(tokenizer)
+    path = Path(library.name_or_path, "generation_config.json") if library else None
+    if path and path.is_file():
         try:
             listed = json.loads(read_text(path)).get("eos_token_id")
         except (ValueError, AttributeError) as error:
             raise UsageError(f"{path} is not a JSON object.") from error
-        ends += listed if isinstance(listed, list) else [listed]
+        if isinstance(listed, list):
+            ends += listed
+        else:
+            ends.append(listed)
     return [token for token in dict.fromkeys(ends) if isinstance(token, int)]
 
 
 def is_conversation(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(
-            isinstance(message, dict)
-            and isinstance(message.get("role"), str)
-            and isinstance(message.get("content"), str)
-            for message in value
-        )
+    if not isinstance(value, list) or not value:
+        return False
+    return all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str)
+        for message in value
     )
 
 
 class ChatTemplate:
-    """Rendered by transformers, in its sandbox."""
+    """The tokenizer's Jinja template, or a file's. transformers renders it, in a sandbox."""
 
     def __init__(self, tokenizer: Tokenizer, template_file: str | None = None) -> None:
         self.library = _transformers_tokenizer(tokenizer)

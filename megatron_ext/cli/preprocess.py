@@ -8,8 +8,6 @@ from pathlib import Path
 
 from megatron.training.argument_utils import tokenizer_config_from_args
 from megatron.training.config import TokenizerConfig
-from rich import progress as bars
-from rich.console import Console
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import TokenizerOptions
@@ -19,9 +17,10 @@ from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.tokenizers.registry import build_tokenizer, tokenizer_files
 from megatron_ext.errors import UsageError, collecting, print_notices
-from megatron_ext.preprocess.job import Job, Progress, preprocess
+from megatron_ext.preprocess.job import PreprocessJob, Progress, preprocess
 from megatron_ext.preprocess.options import InputOptions, PreprocessOptions
 from megatron_ext.preprocess.sources import find_inputs
+from megatron_ext.progress import progress_bar
 from megatron_ext.rules.values import not_positive
 
 _NO_SENTENCES = "GPTs train on whole documents. For sentences, give the text as a list of them."
@@ -52,14 +51,15 @@ def main(argv: list[str]) -> None:
             progress = preprocess(job, report)
     if progress.skipped:
         print_notices([f"skipped {problem}" for problem in progress.first_skipped])
-        print(f"skipped {progress.skipped:,} invalid record{'s' * (progress.skipped > 1)}")
+        records = "records" if progress.skipped > 1 else "record"
+        print(f"skipped {progress.skipped:,} invalid {records}")
     for prefix, counts in zip(job.prefixes, progress.counts, strict=True):
         print(
             f"wrote {prefix}.bin and .idx: {counts.documents:,} documents, {counts.tokens:,} tokens"
         )
 
 
-def _read_job(argv: list[str]) -> Job:
+def _read_job(argv: list[str]) -> PreprocessJob:
     parser = build_tool_parser(
         "preprocess",
         __doc__,
@@ -83,8 +83,9 @@ def _read_job(argv: list[str]) -> Job:
         raise UsageError(*problems)
     command.notices += [f"{path} is empty." for path in files if not path.stat().st_size]
     print_notices(command.notices)
-    reading, options = InputOptions.from_args(args), PreprocessOptions.from_args(args)
-    return Job(files, reading, options, tokenizer, tokenizer_files(config))
+    reading = InputOptions.from_args(args)
+    options = PreprocessOptions.from_args(args)
+    return PreprocessJob(files, reading, options, tokenizer, tokenizer_files(config))
 
 
 def _unusable_names(command: Command) -> Iterator[str]:
@@ -96,26 +97,28 @@ def _unusable_names(command: Command) -> Iterator[str]:
 
 
 @contextmanager
-def _showing_progress(job: Job) -> Iterator[Callable[[Progress, int], None]]:
+def _showing_progress(job: PreprocessJob) -> Iterator[Callable[[Progress, int], None]]:
+    """Yields the function that reports progress: on a bar, and in lines for a log."""
     total = max(1, sum(path.stat().st_size for path in job.files))
-    interval, console = job.options.log_interval, Console(stderr=True)
-    columns = [*bars.Progress.get_default_columns(), bars.TransferSpeedColumn()]
-    # Refreshed by hand: a thread that holds the console's lock must not be forked.
-    bar = bars.Progress(*columns, console=console, auto_refresh=False, disable=bool(interval))
-    task = bar.add_task("tokenizing", total=total)
-    printed_at, printed_documents = time.monotonic(), 0
+    interval = job.options.log_interval
+    shown_bytes = 0
+    printed_documents = 0
+    printed_at = time.monotonic()
 
     def report(progress: Progress, bytes_read: int) -> None:
-        nonlocal printed_at, printed_documents
+        nonlocal shown_bytes, printed_documents, printed_at
+        advance(bytes_read - shown_bytes)
+        shown_bytes = bytes_read
         documents = progress.counts[0].documents
-        bar.update(task, completed=bytes_read, refresh=True)
         if interval:
             due = documents // interval > printed_documents // interval
         else:  # A log file gets the bar only at the end.
-            due = not console.is_terminal and time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES
+            due = not sys.stderr.isatty() and time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES
         if due:
             print(f"{documents:,} documents, {bytes_read / total:.0%}", file=sys.stderr, flush=True)
-            printed_at, printed_documents = time.monotonic(), documents
+            printed_documents = documents
+            printed_at = time.monotonic()
 
-    with bar:
+    bar = progress_bar("tokenizing", total, in_bytes=True, will_fork=True, hidden=bool(interval))
+    with bar as advance:
         yield report

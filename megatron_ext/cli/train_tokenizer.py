@@ -9,9 +9,10 @@ from pathlib import Path
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, collecting, print_notices
+from megatron_ext.files.text import InvalidRecord
 from megatron_ext.preprocess import tokenizer_training as training
 from megatron_ext.preprocess.options import InputOptions, TokenizerTrainingOptions
-from megatron_ext.preprocess.records import InvalidRecord, parse_record, place, stop_at
+from megatron_ext.preprocess.records import parse_record, place, stop_at
 from megatron_ext.preprocess.sources import find_inputs, read_batches
 from megatron_ext.rules.values import not_positive
 
@@ -28,7 +29,8 @@ def main(argv: list[str]) -> None:
     problems += not_positive(command, "sample_mb", "max_record_mb")
     if options.vocab_size < training.SMALLEST_VOCABULARY:
         problems.append(f"--vocab-size must be at least {training.SMALLEST_VOCABULARY}.")
-    if not options.overwrite and (existing := sorted(folder.glob("tokenizer*"))):
+    existing = sorted(folder.glob("tokenizer*"))
+    if existing and not options.overwrite:
         problems.append(f"{existing[0]} exists, and data may depend on it. Pass --overwrite.")
     with collecting(problems):
         files = find_inputs(command.args.input)
@@ -48,7 +50,8 @@ def main(argv: list[str]) -> None:
 
 def _texts(files: list[Path], options: InputOptions) -> Iterator[str]:
     skipped = 0
-    for batch in (batch for path in files for batch in read_batches(path, options)):
+    batches = (batch for path in files for batch in read_batches(path, options))
+    for batch in batches:
         for number, record in batch.records:
             try:
                 for document in parse_record(record, batch.format, options):
@@ -57,15 +60,18 @@ def _texts(files: list[Path], options: InputOptions) -> Iterator[str]:
                 if not options.skip_invalid:
                     raise stop_at([f"{place(batch, number)}: {error}"]) from None
                 skipped += 1
-    print_notices([f"skipped {skipped:,} invalid records."] if skipped else [])
+    if skipped:
+        print_notices([f"skipped {skipped:,} invalid records."])
 
 
 def _sample(texts: Iterator[str], characters: float) -> list[str]:
     """An even sample of the whole corpus, not its beginning."""
-    lots, size = random.Random(0), 0
+    # Each text draws a random priority, and the lowest are dropped once there are too many.
+    priorities = random.Random(0)
+    size = 0
     kept: list[tuple[float, str]] = []
     for text in texts:
-        heapq.heappush(kept, (lots.random(), text))
+        heapq.heappush(kept, (priorities.random(), text))
         size += len(text)
         while size > characters and len(kept) > 1:
             size -= len(heapq.heappop(kept)[1])

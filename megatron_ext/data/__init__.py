@@ -1,1 +1,1 @@
-"""Tokenizers, preprocessing and datasets."""
+"""What a run reads: tokenizers, corpora, their blends and the datasets over them."""

@@ -1,10 +1,12 @@
 """Which corpora a run draws on, and how much of each."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from megatron.core.datasets import blended_megatron_dataset_config as upstream
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 from megatron_ext.data.corpus import Corpus, without_suffix
@@ -30,6 +32,17 @@ class Share:
         return self.tokens / self.available
 
 
+def split_spans(split: str) -> list[tuple[float, float] | None]:
+    """Where each split of `--split` starts and ends, from 0 to 1. An empty one is `None`."""
+    return upstream.convert_split_vector_to_split_matrix(upstream.parse_and_normalize_split(split))
+
+
+def blend_by_split(dataset: GPTDatasetConfig) -> list[Blend | None]:
+    if dataset.blend:
+        return [dataset.blend] * len(SPLITS)
+    return dataset.blend_per_split or [None] * len(SPLITS)
+
+
 def blends_of(dataset: GPTDatasetConfig) -> list[Blend]:
     return [blend for blend in [dataset.blend, *(dataset.blend_per_split or [])] if blend]
 
@@ -39,8 +52,9 @@ def prefixes_of(dataset: GPTDatasetConfig) -> list[str]:
 
 
 def tidy(blend: Blend, notices: list[str]) -> Blend:
-    """Without file suffixes, and without the corpora of weight 0 that upstream would trip on."""
-    prefixes, weights = [without_suffix(prefix) for prefix in blend[0]], blend[1]
+    """The blend without file suffixes, and without corpora of weight 0, which upstream trips on."""
+    paths, weights = blend
+    prefixes = [without_suffix(path) for path in paths]
     if weights is None:
         if numbers := [prefix for prefix in prefixes if is_weight(prefix)]:
             raise UsageError(
@@ -50,11 +64,10 @@ def tidy(blend: Blend, notices: list[str]) -> Blend:
         return prefixes, None
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise UsageError(f"a blend's weights must be 0 or more, and not all 0: {weights}.")
-    pairs = list(zip(prefixes, weights, strict=True))
-    notices += [
-        f"{prefix} has weight 0, and is left out." for prefix, weight in pairs if not weight
-    ]
-    return [p for p, weight in pairs if weight], [weight for _, weight in pairs if weight]
+    for prefix, weight in zip(prefixes, weights, strict=True):
+        if not weight:
+            notices.append(f"{prefix} has weight 0, and is left out.")
+    return list(itertools.compress(prefixes, weights)), [weight for weight in weights if weight]
 
 
 def is_weight(word: str) -> bool:
@@ -78,11 +91,9 @@ def shares(
     dataset: GPTDatasetConfig, corpora: Mapping[str, Corpus], samples: Sequence[int | None]
 ) -> Iterator[Share]:
     """`samples` is how many each split needs, or `None` for all that there are."""
-    for index, (split, wanted) in enumerate(zip(SPLITS, samples, strict=True)):
-        if dataset.blend:
-            blend, span = dataset.blend, dataset.split_matrix[index]
-        else:
-            blend, span = (dataset.blend_per_split or [None] * 3)[index], (0.0, 1.0)
+    spans = dataset.split_matrix if dataset.blend else [(0.0, 1.0)] * len(SPLITS)
+    blends = blend_by_split(dataset)
+    for split, blend, span, wanted in zip(SPLITS, blends, spans, samples, strict=True):
         if not blend or not span:
             continue
         prefixes, weights = blend

@@ -1,10 +1,11 @@
 """Corpora held against the tokenizer, the vocabulary and the splits, before a model is built."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
-from megatron_ext.data.blends import SPLITS, Share
+from megatron_ext.data.blends import SPLITS, Share, blend_by_split
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.tokenizers.base import Tokenizer
 
@@ -20,7 +21,8 @@ def has_other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> bool:
 
 
 def other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[str]:
-    if (made := corpus.metadata) and has_other_tokenizer(corpus, tokenizer):
+    made = corpus.metadata
+    if made and has_other_tokenizer(corpus, tokenizer):
         files = " and ".join(made.tokenizer_files.values())
         yield (
             f"{corpus.prefix} was made with another tokenizer: {made.tokenizer_type} from {files}. "
@@ -44,24 +46,23 @@ def missing_document_ends(
 ) -> Iterator[str]:
     """Notices for the flags that find documents by their last token."""
     made = corpus.metadata
-    if made and (
-        dataset.reset_attention_mask or dataset.reset_position_ids or dataset.eod_mask_loss
-    ):
-        if not made.ends_documents_with_eod:
-            yield f"{corpus.prefix} was made without --append-eod, so no document's end shows."
-        elif made.eod != tokenizer.eod:
-            yield (
-                f"{corpus.prefix} ends documents with id {made.eod}, and this run looks for "
-                f"{tokenizer.eod}. Pass --eod-token {made.eod}."
-            )
+    needs_ends = dataset.reset_attention_mask or dataset.reset_position_ids or dataset.eod_mask_loss
+    if made is None or not needs_ends:
+        return
+    if not made.ends_documents_with_eod:
+        yield f"{corpus.prefix} was made without --append-eod, so no document's end shows."
+    elif made.eod != tokenizer.eod:
+        yield (
+            f"{corpus.prefix} ends documents with id {made.eod}, and this run looks for "
+            f"{tokenizer.eod}. Pass --eod-token {made.eod}."
+        )
 
 
 def weights_without_a_length(
     dataset: GPTDatasetConfig, samples: Sequence[int | None]
 ) -> Iterator[str]:
     """Weights divide a number of samples, and a split that is read in full has none."""
-    for index, (split, wanted) in enumerate(zip(SPLITS, samples, strict=True)):
-        blend = dataset.blend or (dataset.blend_per_split or [None] * 3)[index]
+    for split, blend, wanted in zip(SPLITS, blend_by_split(dataset), samples, strict=True):
         if wanted is not None or not blend or blend[1] is None:
             continue
         kept_apart = split == "validation" and dataset.multiple_validation_sets
@@ -82,15 +83,14 @@ def unfillable_splits(
         if not dataset.blend or corpora[share.prefix].tokens == 0:
             yield f"{share.prefix} holds no tokens."
             continue
-        percent = min(33, -(-150 // sequences))
+        percent = min(33, math.ceil(150 / sequences))  # A document and a half.
         ratio = f"{100 - percent},{percent},0" if sequences > 1 else "100,0,0"
         yield (
             f"--split {dataset.split} leaves the {share.split} split of {share.prefix} empty: it "
-            f"has {sequences:,} document{'s' * (sequences > 1)}. Try --split {ratio}."
+            f"has {sequences:,} document{'s' if sequences > 1 else ''}. Try --split {ratio}."
         )
 
-    blends = [dataset.blend] * 3 if dataset.blend else dataset.blend_per_split or [None] * 3
-    for split, blend in zip(SPLITS, blends, strict=True):
+    for split, blend in zip(SPLITS, blend_by_split(dataset), strict=True):
         own = [share for share in shares if share.split == split]
         is_unweighted = blend and len(blend[0]) > 1 and blend[1] is None
         if not is_unweighted or dataset.multiple_validation_sets or not own:

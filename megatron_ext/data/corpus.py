@@ -14,6 +14,8 @@ import numpy as np
 from megatron.core.datasets.indexed_dataset import DType
 
 from megatron_ext.errors import UsageError
+from megatron_ext.files.text import read_text
+from megatron_ext.files.versions import require_known_version
 
 INDEX_MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the dtype's code, and the numbers of sequences and of document bounds.
@@ -42,8 +44,9 @@ class Metadata:
     version: int = METADATA_VERSION
 
     def __post_init__(self) -> None:
-        for name, kind in get_type_hints(Metadata).items():
-            if not isinstance(getattr(self, name), dict if name == "tokenizer_files" else kind):
+        kinds = get_type_hints(Metadata) | {"tokenizer_files": dict}
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):
                 raise TypeError(name)
         if not all(isinstance(path, str) for path in self.tokenizer_files.values()):
             raise TypeError("tokenizer_files")
@@ -77,7 +80,7 @@ def _spread_blocks(entries: int) -> list[slice]:
 
 
 class Corpus:
-    """Opening one proves that its two files are whole and belong together."""
+    """Opening a corpus proves that its two files are whole and belong together."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -86,20 +89,22 @@ class Corpus:
             self._require_files()
             self._map_index()
         except OSError as error:
-            raise UsageError(
-                f"cannot read {error.filename or prefix}: {error.strerror}."
-            ) from error
+            path = error.filename or prefix
+            raise UsageError(f"cannot read {path}: {error.strerror}.") from error
 
     def _require_files(self) -> None:
-        if not (absent := [str(path) for path in (self.bin, self.idx) if not path.is_file()]):
+        absent = [str(path) for path in (self.bin, self.idx) if not path.is_file()]
+        if not absent:
             return
         place = Path(self.prefix)
-        near = sorted(place.glob("*.idx") if place.is_dir() else place.parent.glob("*.idx"))
-        near = [path for path in near if str(path).startswith(str(place)) and path != self.idx]
+        folder = place if place.is_dir() else place.parent
+        near = sorted(path for path in folder.glob("*.idx") if str(path).startswith(str(place)))
+        near = [path for path in near if path != self.idx]
+        unfinished = [str(path.with_suffix("")) for path in place.parent.glob("*.partial")]
         hint = "megatron-ext preprocess writes them."
         if near:
-            hint = f"Did you mean {str(near[0])[:-4]}?"
-        elif any(str(place).startswith(str(p)[:-8]) for p in place.parent.glob("*.partial")):
+            hint = f"Did you mean {near[0].with_suffix('')}?"
+        elif str(place).startswith(tuple(unfinished)):
             hint = "Its preprocessing has not finished; the same command continues it."
         raise UsageError(f"no data at {self.prefix}: {' and '.join(absent)} not found. {hint}")
 
@@ -109,20 +114,21 @@ class Corpus:
         magic, version, code, sequences, bounds = INDEX_HEADER.unpack(header)
         if magic != INDEX_MAGIC or version != 1 or code not in {kind.value for kind in DType}:
             raise self._damaged(f"{self.idx} is not a Megatron index")
-        needed, size = INDEX_HEADER.size + 12 * sequences + 8 * bounds, self.idx.stat().st_size
+        # After the header come each sequence's length, its place in the .bin, and the bounds.
+        pointers_at = INDEX_HEADER.size + 4 * sequences
+        bounds_at = pointers_at + 8 * sequences
+        size, needed = self.idx.stat().st_size, bounds_at + 8 * bounds
         if size < needed:
             raise self._damaged(f"{self.idx} has {size:,} of its {needed:,} bytes")
         index = np.memmap(self.idx, mode="r")
         self.dtype = np.dtype(DType.dtype_from_code(code))
         self.lengths = np.frombuffer(index, np.int32, sequences, INDEX_HEADER.size)
-        self._pointers = np.frombuffer(
-            index, np.int64, sequences, INDEX_HEADER.size + 4 * sequences
-        )
-        self.document_bounds = np.frombuffer(index, np.int64, bounds, needed - 8 * bounds)
+        self._pointers = np.frombuffer(index, np.int64, sequences, pointers_at)
+        self.document_bounds = np.frombuffer(index, np.int64, bounds, bounds_at)
         if not self._adds_up():
             raise self._damaged(f"the entries of {self.idx} do not add up")
         self.tokens = self.tokens_before(sequences)
-        needed, size = self.tokens * self.dtype.itemsize, self.bin.stat().st_size
+        size, needed = self.bin.stat().st_size, self.tokens * self.dtype.itemsize
         if size != needed:
             raise self._damaged(f"{self.bin} has {size:,} bytes, and its index says {needed:,}")
 
@@ -174,7 +180,8 @@ class Corpus:
         """The smallest and largest id, among all if the budget allows, or else in even samples."""
         block = _BLOCK_BYTES // self.dtype.itemsize
         stride = max(block, self.tokens // max(1, budget_bytes // _BLOCK_BYTES))
-        smallest, largest = 0, self.metadata.largest_id if self.metadata else 0
+        smallest = 0
+        largest = self.metadata.largest_id if self.metadata else 0
         for start in range(0, self.tokens, stride):
             ids = self.read(start, block)
             smallest, largest = min(smallest, int(ids.min())), max(largest, int(ids.max()))
@@ -187,10 +194,9 @@ class Corpus:
         if not path.exists():
             return None
         try:
-            fields = json.loads(path.read_bytes())
-            if fields["version"] > METADATA_VERSION:
-                raise UsageError(f"{path} was written by a newer megatron_ext. Upgrade to read it.")
+            fields = json.loads(read_text(path))
+            require_known_version(fields["version"], METADATA_VERSION, path)
             metadata = Metadata(**fields)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged. Delete it, or preprocess again.") from error
         return metadata if metadata.index_fingerprint == index_fingerprint(self.idx) else None

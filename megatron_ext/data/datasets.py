@@ -1,4 +1,4 @@
-"""Upstream's GPT datasets, less three ways in which they go wrong."""
+"""Upstream's GPT datasets, less three faults: masked text, blends that run out, stale caches."""
 
 import functools
 import hashlib
@@ -21,10 +21,7 @@ class _Guarded(GPTDataset):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        asked_for_it = (
-            self.config.allow_ambiguous_pad_tokens or not self.config.tokenizer.reads_text
-        )
-        if not asked_for_it:
+        if self.config.tokenizer.reads_text and not self.config.allow_ambiguous_pad_tokens:
             # No token is this, so only real padding is masked, and never text with the pad's id.
             self._pad_token_id = _PAD_TOKEN_ID
 
@@ -44,7 +41,9 @@ class _Guarded(GPTDataset):
         return max(self._built_samples, self.num_samples + len(blend[0]))
 
     def __getitem__(self, index: int | None) -> Any:
-        return super().__getitem__(index and index % self._built_samples)
+        if index:  # `None` asks for a sample of padding.
+            index %= self._built_samples
+        return super().__getitem__(index)
 
     @functools.cached_property
     def _built_samples(self) -> int:
@@ -52,7 +51,8 @@ class _Guarded(GPTDataset):
 
     def _build_document_sample_shuffle_indices(self) -> Any:
         """Upstream keys its cache on the path alone, and serves it after the corpus has changed."""
-        config, index = self.config, Path(f"{self.dataset_path}.idx")
+        config = self.config
+        index = Path(f"{self.dataset_path}.idx")
         only_loads = config.fast_cache_load or config.defer_npy_index_mmap
         # A cache that upstream's own tools built in advance has upstream's key.
         if index.exists() and not (only_loads and self._is_cached()):
@@ -79,11 +79,8 @@ class _Guarded(GPTDataset):
 def guarded(dataset_type: type) -> type:
     if not issubclass(dataset_type, GPTDataset) or issubclass(dataset_type, MockGPTDataset):
         return dataset_type
+    bases = (_Guarded,) if dataset_type is GPTDataset else (_Guarded, dataset_type)
     # Under the same name, which is part of the names of the cache's files.
-    if dataset_type is GPTDataset:
-        bases: tuple[type, ...] = (_Guarded,)
-    else:
-        bases = (_Guarded, dataset_type)
     return type(dataset_type.__name__, bases, {"original_type": dataset_type})
 
 

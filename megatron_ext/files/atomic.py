@@ -1,7 +1,4 @@
-"""Files and folders that are either whole or absent, even after a power cut.
-
-Each is written under a hidden name, synced to the disk, and only then renamed.
-"""
+"""Files and folders that are whole or absent: written aside, synced, and only then renamed."""
 
 import os
 import shutil

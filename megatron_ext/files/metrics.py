@@ -1,12 +1,12 @@
-"""`metrics.jsonl`: one JSON object on each line, only ever appended."""
+"""`metrics.jsonl`: one JSON object on each line. It is only appended to, so a kill loses little."""
 
 import json
 import math
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import UsageError
-from megatron_ext.files.text import numbered_lines, read_text
+from megatron_ext.files.text import json_lines, read_text
+from megatron_ext.files.versions import require_known_version
 
 NAME = "metrics.jsonl"
 VERSION = 1
@@ -23,26 +23,22 @@ def append(path: Path, record: Record) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
-        is_torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * is_torn + json.dumps(plain(record)).encode() + b"\n")
+        if file.read(1) not in (b"", b"\n"):
+            file.write(b"\n")  # A killed job left half a line.
+        file.write(json.dumps(plain(record)).encode() + b"\n")
 
 
 def read_metrics(run: str | Path) -> list[Record]:
-    """Without torn lines, and without the steps that a restart has made again."""
+    """A run's records, without torn lines and the steps that a restart has made again."""
     path = Path(run, NAME) if Path(run).is_dir() else Path(run)
     records: list[Record] = []
-    for _, line in numbered_lines(read_text(path)):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
+    for _, record in json_lines(path, read_text(path), skip_invalid=True):
         if not isinstance(record, dict) or not isinstance(record.get("step"), int):
             continue
         if record.get("event") != "start":
             records.append(record)
-        elif record.get("version") != VERSION:
-            raise UsageError(f"{path} was written by a newer megatron_ext. Upgrade to read it.")
-        else:
+        elif isinstance(record.get("version"), int):
+            require_known_version(record["version"], VERSION, path)
             records = [each for each in records if each["step"] <= record["step"]]
     return records
 

@@ -1,11 +1,14 @@
-"""Prompts, from the command line or a file, and their tokens."""
+"""Prompts, from the command line or a file, and their tokens.
+
+A file is JSONL, or plain text with one prompt on each line.
+"""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.chat.template import ChatTemplate, is_conversation
+from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation
 from megatron_ext.errors import UsageError
 from megatron_ext.files.text import json_lines, numbered_lines, read_text
 from megatron_ext.inference.model import LanguageModel
@@ -19,17 +22,15 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 class Prompt:
     place: str
     record: dict[str, Any]
-    """Has "prompt" or "messages". All of it is repeated in the result."""
+    """The record has "prompt" or "messages". All of it is repeated in the result."""
 
 
 def read_prompts(options: PromptOptions) -> list[Prompt]:
-    if (path := options.prompts_file) is None:
+    path = options.prompts_file
+    if path is None:
         return [Prompt("--prompt", {"prompt": options.prompt})]
     text = read_text(path)
-    is_named_text = path.lower().endswith(".txt")
-    if path.lower().endswith((".jsonl", ".json", ".ndjson")) or (
-        _JSON_OBJECT.match(text) and not is_named_text
-    ):
+    if _is_jsonl(path.lower(), text):
         prompts = [_from_json(place, value) for place, value in json_lines(path, text)]
     else:
         prompts = [
@@ -38,6 +39,12 @@ def read_prompts(options: PromptOptions) -> list[Prompt]:
     if not prompts:
         raise UsageError(f"{path} holds no prompts.")
     return prompts
+
+
+def _is_jsonl(name: str, text: str) -> bool:
+    if name.endswith((".jsonl", ".json", ".ndjson")):
+        return True
+    return not name.endswith(".txt") and bool(_JSON_OBJECT.match(text))
 
 
 def _from_json(place: str, value: Any) -> Prompt:
@@ -52,37 +59,48 @@ def _from_json(place: str, value: Any) -> Prompt:
 def encode_prompts(
     prompts: list[Prompt], model: LanguageModel, options: PromptOptions, new_tokens: int
 ) -> list[list[int]]:
-    """Fails before anything is generated if some prompt leaves no room."""
-    chats = options.chat or options.system is not None or options.chat_template
-    if chats or any("messages" in prompt.record for prompt in prompts):
+    """Each prompt's tokens. One that leaves no room fails here, before anything is generated."""
+    all_are_chats = options.chat or options.system is not None or options.chat_template
+    if all_are_chats or any("messages" in prompt.record for prompt in prompts):
         template = ChatTemplate(model.tokenizer, options.chat_template or model.chat_template)
 
-    def encode(prompt: Prompt) -> list[int]:
-        record = prompt.record
-        if not chats and "messages" not in record:
-            tokens = model.encode(record["prompt"], prompt.place)
-            if tokens and model.tokenizer.appends_eod():
-                tokens.pop()
-            # A document starts after the end of another.
-            return tokens or [token for token in [model.tokenizer.eod] if token is not None]
-        messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-        if options.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": options.system}, *messages]
-        try:
-            json.dumps(messages, ensure_ascii=False).encode()
-        except UnicodeEncodeError as error:
-            raise UsageError(f"{prompt.place} is not valid Unicode.") from error
-        return template.encode(messages, prompt.place)
-
-    encoded = [encode(prompt) for prompt in prompts]
-    problems = [
-        f"{prompt.place}: its {len(tokens)} tokens and {new_tokens} new ones are above "
-        f"{model.describe_limit()}"
-        if tokens
-        else f"{prompt.place} has no tokens."
-        for prompt, tokens in zip(prompts, encoded, strict=True)
-        if not tokens or len(tokens) + new_tokens - 1 > model.max_length
-    ]
+    encoded = []
+    problems = []
+    for prompt in prompts:
+        if all_are_chats or "messages" in prompt.record:
+            tokens = template.encode(_messages(prompt, options.system), prompt.place)
+        else:
+            tokens = _encode_plain(prompt, model)
+        if not tokens:
+            problems.append(f"{prompt.place} has no tokens.")
+        elif len(tokens) + new_tokens - 1 > model.max_length:  # The last new one is never input.
+            problems.append(
+                f"{prompt.place}: its {len(tokens)} tokens and {new_tokens} new ones are above "
+                f"{model.describe_limit()}"
+            )
+        encoded.append(tokens)
     if problems:
         raise UsageError(*problems[:_MOST_PROBLEMS])
     return encoded
+
+
+def _encode_plain(prompt: Prompt, model: LanguageModel) -> list[int]:
+    tokenizer = model.tokenizer
+    tokens = model.encode(prompt.record["prompt"], prompt.place)
+    if tokens and tokenizer.appends_eod():
+        tokens.pop()  # The text is to go on.
+    if not tokens and tokenizer.eod is not None:
+        return [tokenizer.eod]  # A document starts after the end of another.
+    return tokens
+
+
+def _messages(prompt: Prompt, system: str | None) -> Messages:
+    record = prompt.record
+    messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+    if system is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    try:
+        json.dumps(messages, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{prompt.place} is not valid Unicode.") from error
+    return messages

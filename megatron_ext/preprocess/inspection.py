@@ -17,7 +17,7 @@ _FILE_FIELDS = {"tokenizer_model", "vocab_file", "merge_file"}
 
 
 def printable(text: str) -> str:
-    """With escapes for whatever a terminal would act on: a corpus is text from strangers."""
+    """The text with escapes for whatever a terminal would act on, since strangers wrote it."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -50,10 +50,13 @@ def facts(corpus: Corpus) -> Iterator[tuple[str, str]]:
     yield "tokens", f"{corpus.tokens:,} ({corpus.dtype})"
     if corpus.tokens:
         yield "lengths", _lengths(corpus)
-    if (made := corpus.metadata) is None:
+    made = corpus.metadata
+    if made is None:
         yield "tokenizer", "not recorded"
         return
-    source = " from " + " and ".join(made.tokenizer_files.values()) if made.tokenizer_files else ""
+    source = ""
+    if made.tokenizer_files:
+        source = " from " + " and ".join(made.tokenizer_files.values())
     yield "tokenizer", f"{made.tokenizer_type}{source}, {made.vocab_size:,} tokens"
     yield "largest id", str(made.largest_id)
     yield "document end", f"id {made.eod}" if made.ends_documents_with_eod else "not marked"
@@ -70,7 +73,8 @@ def _lengths(corpus: Corpus) -> str:
             counts[int(length)] = counts.get(int(length), 0) + int(count)
     lengths = sorted(counts)
     up_to = np.cumsum([counts[length] for length in lengths])
-    median, high = (lengths[up_to.searchsorted(part * corpus.documents)] for part in (0.5, 0.99))
+    median = lengths[up_to.searchsorted(0.5 * corpus.documents)]
+    high = lengths[up_to.searchsorted(0.99 * corpus.documents)]
     return (
         f"shortest {lengths[0]:,}, median {median:,}, mean {corpus.tokens / corpus.documents:,.1f},"
         f" 99th percentile {high:,}, longest {lengths[-1]:,}"
@@ -85,7 +89,10 @@ def samples(
     for number in map(round, numbers):
         start, end = map(int, corpus.document_starts(number, 2))
         ids = corpus.read(start, min(tokens, end - start)).tolist()
-        yield f"document {number}", _decoded(ids, tokenizer) + " ..." * (end - start > tokens)
+        text = _decoded(ids, tokenizer)
+        if end - start > tokens:
+            text += " ..."
+        yield f"document {number}", text
 
 
 def _decoded(ids: list[int], tokenizer: Tokenizer | None) -> str:

@@ -1,7 +1,10 @@
-"""Preprocessing: text in, Megatron's `.bin` and `.idx` out. An interrupted job continues."""
+"""Preprocessing: text in, Megatron's `.bin` and `.idx` out.
+
+A large corpus takes hours, so the work stands in `PREFIX.partial/` with a record of its progress,
+and the same command continues an interrupted job.
+"""
 
 import dataclasses
-import fcntl
 import functools
 import hashlib
 import itertools
@@ -19,17 +22,19 @@ from megatron.core.datasets.indexed_dataset import DType
 
 from megatron_ext.data.corpus import Metadata
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.errors import UsageError
+from megatron_ext.errors import UsageError, print_notices
 from megatron_ext.files.atomic import write_atomically
+from megatron_ext.files.lock import only_writer
 from megatron_ext.launch.host import usable_cores
 from megatron_ext.preprocess.options import InputOptions, PreprocessOptions
 from megatron_ext.preprocess.records import stop_at
 from megatron_ext.preprocess.sources import BATCH_CHARACTERS, RawBatch, read_batches
-from megatron_ext.preprocess.workers import Encoder, encode_all
+from megatron_ext.preprocess.workers import RecordEncoder, encode_all
 from megatron_ext.preprocess.writer import CorpusWriter, Counts
 
 PROGRESS_VERSION = 1
 SAVE_SECONDS = 2.0
+_PROGRESS_FILE = "progress.json"
 _SKIPS_SHOWN = 10
 _TOKENIZER_PART = re.compile(r"tokenizer|vocab|merges|.*_tokens|.*\.(model|tiktoken)$")
 
@@ -39,6 +44,7 @@ class Progress:
     """How far a job has come. All of it is on disk before this is saved."""
 
     job: str
+    """The identity of the job that made it."""
     counts: list[Counts]
     file: int = 0
     batch: int = 0
@@ -47,7 +53,9 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Job:
+class PreprocessJob:
+    """The files to read, the tokenizer to use and the corpora to write."""
+
     files: list[Path]
     reading: InputOptions
     options: PreprocessOptions
@@ -63,13 +71,11 @@ class Job:
         return DType.optimal_dtype(self.tokenizer.vocab_size)
 
     def identity(self) -> str:
-        """Changes with whatever would change the output, so stale work is never continued."""
-        tokenizer, files = self.tokenizer, [*self.files]
-        for path in map(Path, self.tokenizer_files.values()):
-            parts = sorted(path.iterdir()) if path.is_dir() else [path]
-            files += [
-                p for p in parts if p.is_file() and (p == path or _TOKENIZER_PART.match(p.name))
-            ]
+        """A digest of whatever would change the output, so stale work is never continued."""
+        tokenizer = self.tokenizer
+        files = list(self.files)
+        for path in self.tokenizer_files.values():
+            files += _tokenizer_parts(Path(path))
         facts = (
             PROGRESS_VERSION,
             BATCH_CHARACTERS,
@@ -82,7 +88,15 @@ class Job:
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def preprocess(job: Job, report: Callable[[Progress, int], None]) -> Progress:
+def _tokenizer_parts(path: Path) -> list[Path]:
+    """A tokenizer's own files. Its folder may hold a model too, and a name on the Hub has none."""
+    parts = [path]
+    if path.is_dir():
+        parts = [part for part in sorted(path.iterdir()) if _TOKENIZER_PART.match(part.name)]
+    return [part for part in parts if part.is_file()]
+
+
+def preprocess(job: PreprocessJob, report: Callable[[Progress, int], None]) -> Progress:
     """Run the job. `report` is called with the progress and the input bytes behind it."""
     tokenizer = job.tokenizer
     if job.options.append_eod and tokenizer.eod is None:
@@ -90,10 +104,11 @@ def preprocess(job: Job, report: Callable[[Progress, int], None]) -> Progress:
             "--append-eod: this tokenizer has no end-of-text token. Name one with --eod-token."
         )
     eod = tokenizer.eod if job.options.append_eod else None
+    encoder = RecordEncoder(tokenizer, job.reading, eod, job.dtype)
     folder = Path(f"{job.options.output_prefix}.partial")
     try:
         with _claimed(folder):
-            return _run(job, Encoder(tokenizer, job.reading, eod, job.dtype), folder, report)
+            return _run(job, encoder, folder, report)
     except OSError as error:
         raise UsageError(
             f"cannot write to {folder.parent}: {error.strerror}. Once that is put right, the same "
@@ -103,29 +118,29 @@ def preprocess(job: Job, report: Callable[[Progress, int], None]) -> Progress:
 
 @contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
+    """Holds the work folder, and then deletes it unless there is progress to continue from."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UsageError(f"another job is writing {folder}. Wait for it to finish.") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+    notices: list[str] = []
+    with only_writer(str(folder), notices, "--output-prefix"):
+        print_notices(notices)
         try:
             yield
         finally:
-            if not (folder / "progress.json").exists():
+            if not (folder / _PROGRESS_FILE).exists():
                 shutil.rmtree(folder, ignore_errors=True)
 
 
 def _run(
-    job: Job, encoder: Encoder, folder: Path, report: Callable[[Progress, int], None]
+    job: PreprocessJob,
+    encoder: RecordEncoder,
+    folder: Path,
+    report: Callable[[Progress, int], None],
 ) -> Progress:
-    progress = _saved_progress(job, folder) or Progress(
-        job.identity(), [Counts() for _ in job.prefixes]
-    )
+    progress = _saved_progress(job, folder)
+    if progress is None:
+        progress = Progress(job.identity(), [Counts() for _ in job.prefixes])
     offsets = [0, *itertools.accumulate(path.stat().st_size for path in job.files)]
-    record = folder / "progress.json"
+    record = folder / _PROGRESS_FILE
     with ExitStack() as stack:
         writers = [
             stack.enter_context(closing(CorpusWriter(folder / str(key), job.dtype, counts)))
@@ -143,6 +158,7 @@ def _run(
             progress.skipped += len(encoded.problems)
             progress.first_skipped = (progress.first_skipped + encoded.problems)[:_SKIPS_SHOWN]
             if time.monotonic() - saved_at >= SAVE_SECONDS:
+                # The record must never be ahead of what is on the disk.
                 for writer in writers:
                     writer.sync()
                 write_atomically(record, json.dumps(dataclasses.asdict(progress)).encode())
@@ -158,8 +174,9 @@ def _run(
     return progress
 
 
-def _saved_progress(job: Job, folder: Path) -> Progress | None:
-    record = folder / "progress.json"
+def _saved_progress(job: PreprocessJob, folder: Path) -> Progress | None:
+    """The progress of an interrupted run of the same job, if its work is intact."""
+    record = folder / _PROGRESS_FILE
     try:
         saved = json.loads(record.read_bytes())
         progress = Progress(**saved | {"counts": [Counts(**each) for each in saved["counts"]]})
@@ -172,19 +189,25 @@ def _saved_progress(job: Job, folder: Path) -> Progress | None:
         if intact and allowed and progress.job == job.identity():
             return progress
     except (OSError, ValueError, KeyError, TypeError):
-        pass
+        pass  # No record, or a damaged one: the job starts over.
     record.unlink(missing_ok=True)
     return None
 
 
-def _remaining(job: Job, file: int, batch: int) -> Iterator[tuple[tuple[int, int], RawBatch]]:
-    for index, path in itertools.islice(enumerate(job.files), file, None):
-        batches = enumerate(read_batches(path, job.reading))
-        for number, raw in itertools.islice(batches, batch if index == file else 0, None):
-            yield (index, number), raw
+def _remaining(
+    job: PreprocessJob, file: int, batch: int
+) -> Iterator[tuple[tuple[int, int], RawBatch]]:
+    """The batches from that `batch` of that `file` on, each with those two numbers."""
+    for index in range(file, len(job.files)):
+        done = batch if index == file else 0
+        for number, raw in enumerate(read_batches(job.files[index], job.reading)):
+            if number >= done:
+                yield (index, number), raw
 
 
-def _metadata(job: Job, progress: Progress, counts: Counts, index_fingerprint: str) -> Metadata:
+def _metadata(
+    job: PreprocessJob, progress: Progress, counts: Counts, index_fingerprint: str
+) -> Metadata:
     tokenizer = job.tokenizer
     fingerprint = tokenizer.fingerprint(counts.largest_id) if tokenizer.reads_text else None
     return Metadata(

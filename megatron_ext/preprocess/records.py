@@ -1,28 +1,33 @@
-"""From a raw record to the text in it."""
+"""From a raw record to the text in it, or to the reason why it has none."""
 
 import json
 from typing import Any
 
 from megatron_ext.errors import UsageError
+from megatron_ext.files.text import InvalidRecord, parse_json_line
 from megatron_ext.preprocess.options import InputOptions
 from megatron_ext.preprocess.sources import RawBatch
 
 Document = list[str]
-"""Its sentences. Most documents are not split, and so have one."""
+"""A document's sentences. Most documents are not split, and so have one."""
 
 
-class InvalidRecord(ValueError):
-    pass
+_PROBLEMS_SHOWN = 5
 
 
 def place(batch: RawBatch, number: int) -> str:
-    return f"{batch.path}, row {number}" if batch.format == "parquet" else f"{batch.path}:{number}"
+    if batch.format == "parquet":
+        return f"{batch.path}, row {number}"
+    return f"{batch.path}:{number}"
 
 
 def stop_at(problems: list[str]) -> UsageError:
-    more = [f"and {len(problems) - 5} more like it nearby."] if len(problems) > 5 else []
-    *shown, last = problems[:5] + more
-    return UsageError(*shown, f"{last}\nFix the input, or pass --skip-invalid to leave such out.")
+    """The error for invalid records: the first few, and the way out."""
+    shown = problems[:_PROBLEMS_SHOWN]
+    if len(problems) > len(shown):
+        shown.append(f"and {len(problems) - len(shown)} more like it nearby.")
+    shown[-1] += "\nFix the input, or pass --skip-invalid to leave such out."
+    return UsageError(*shown)
 
 
 def parse_record(record: Any, form: str, options: InputOptions) -> list[Document]:
@@ -44,13 +49,7 @@ def parse_record(record: Any, form: str, options: InputOptions) -> list[Document
 
 
 def _json_object(line: str) -> dict[str, Any]:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        detail = "too deeply nested, or a number too long"
-        if isinstance(error, json.JSONDecodeError):
-            detail = f"{error.msg}, column {error.colno}"
-        raise InvalidRecord(f"not JSON ({detail}). JSONL has one object on each line.") from None
+    value = parse_json_line(line)
     if not isinstance(value, dict):
         raise InvalidRecord("not a JSON object. JSONL has one object on each line.")
     return value
@@ -61,6 +60,7 @@ def _document(value: Any, name: str) -> Document:
     for sentence in sentences:
         if not isinstance(sentence, str):
             raise InvalidRecord(f"{name} is {json.dumps(sentence, default=str)[:40]}, not text.")
+        # Bytes that did not decode, and half of an escaped pair, both show as surrogates.
         if not sentence.isascii():
             try:
                 sentence.encode()

@@ -1,6 +1,8 @@
-"""Input files as a stream of raw records, in bounded memory, whatever their compression."""
+"""Input files as a stream of raw records, in bounded memory, whatever their compression.
 
-import codecs
+One process reads for all the workers, so it only cuts files into records. The workers parse them.
+"""
+
 import glob
 import gzip
 import io
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_ext.errors import UsageError, print_notices, require
+from megatron_ext.files.text import open_text
 from megatron_ext.preprocess.options import InputOptions
 
 BATCH_CHARACTERS = 2**19
@@ -28,13 +31,9 @@ _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
 _TABLES = {".csv", ".tsv", ".arrow"}
 _JSON_OPENING = re.compile(r'[\ufeff\s]*(\[\s*)?\{\s*"')
 _OTHER_ARCHIVES = {rb"PK\x03\x04": "zip", rb"BZh\d1AY": "bzip2", rb"\xfd7zXZ": "xz"}
-# UTF-32's marks begin with UTF-16's, so they come first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+
+Records = Iterator[tuple[int, Any, int]]
+"""Each record, between its line or row number and its length in characters."""
 
 
 @dataclass(frozen=True)
@@ -44,25 +43,24 @@ class RawBatch:
     path: Path
     format: str
     records: list[tuple[int, Any]]
-    """Each with its line or row number. A record over the size limit is `None`."""
+    """Each record has its line or row number. A record over the size limit is `None`."""
     bytes_read: int
-    """How far into the file, as it is stored."""
+    """How far the batch reaches into the file, as it is stored."""
 
 
 def find_inputs(patterns: Sequence[str]) -> list[Path]:
     """The files that `--input` names, in a fixed order."""
-    files, problems = [], []
+    files: list[Path] = []
+    problems = []
     for pattern in patterns:
-        exists = Path(pattern).exists()
-        paths = [Path(pattern)] if exists else map(Path, sorted(glob.glob(pattern, recursive=True)))
-        found = [file for path in paths for file in (_in_folder(path) if path.is_dir() else [path])]
-        if not found and exists:
+        found = _matching(pattern)
+        if not found and Path(pattern).exists():
             problems.append(f"--input {pattern}: this folder has no {', '.join(_FORMATS)} files.")
         elif not found:
             problems.append(f"--input {pattern}: no such file.")
-        problems += [
-            f"--input {file} is not a regular file." for file in found if not file.is_file()
-        ]
+        for file in found:
+            if not file.is_file():
+                problems.append(f"--input {file} is not a regular file.")
         files += found
     if problems:
         raise UsageError(*problems)
@@ -70,9 +68,23 @@ def find_inputs(patterns: Sequence[str]) -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
+def _matching(pattern: str) -> list[Path]:
+    names = [pattern]
+    if not Path(pattern).exists():  # A real name wins, even if it has brackets.
+        names = sorted(glob.glob(pattern, recursive=True))
+    files = []
+    for path in map(Path, names):
+        if path.is_dir():
+            files += _in_folder(path)
+        else:
+            files.append(path)
+    return files
+
+
 def _in_folder(folder: Path) -> list[Path]:
     files = sorted(path for path in _walk(folder, ()) if not path.name.endswith(".meta.json"))
-    if others := [path for path in files if _format_by_name(path) is None]:
+    others = [path for path in files if _format_by_name(path) is None]
+    if others:
         print_notices(
             [f"{folder}: left out {len(others):,} files for their suffixes, such as {others[0]}."]
         )
@@ -80,7 +92,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, but not in circles. A broken one is kept, to be reported."""
+    """The files below a folder. Links are followed, but not in circles. Broken ones are kept."""
     if folder.resolve() in parents:
         return
     try:
@@ -96,7 +108,9 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
 
 def _format_by_name(path: Path) -> str | None:
     name = Path(path.name.lower())
-    return _FORMATS.get((Path(name.stem) if name.suffix in _COMPRESSED_SUFFIXES else name).suffix)
+    if name.suffix in _COMPRESSED_SUFFIXES:
+        name = Path(name.stem)
+    return _FORMATS.get(name.suffix)
 
 
 def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
@@ -111,11 +125,8 @@ def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
                     yield RawBatch(path, form, batch, file.tell())
                     batch, size = [], 0
             yield RawBatch(path, form, batch, path.stat().st_size)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
-
-
-Records = Iterator[tuple[int, Any, int]]
 
 
 def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tuple[str, Records]:
@@ -123,13 +134,12 @@ def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tupl
     if form == "parquet" or (form is None and file.peek(4).startswith(b"PAR1")):
         return "parquet", _parquet_rows(path, file, options.json_keys)
     stream = _decompressed(path, file)
-    head = stream.peek(4096)[:4096]
-    encoding = _encoding(head)
+    # Bad bytes reach the record that holds them, which can then be named or skipped.
+    text = open_text(stream)
     if options.input_format == "auto" or form is None:
-        form = _format_by_content(path, form, head.decode(encoding, "ignore"))
-    # Bad bytes become surrogates, so that the record that holds them can be named and skipped.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    lines = _lines(io.TextIOWrapper(stream, encoding, errors), options.record_limit)
+        head = stream.peek(4096)[:4096].decode(text.encoding, "ignore")
+        form = _format_by_content(path, form, head)
+    lines = _lines(text, options.record_limit)
     if form == "text" and options.text_unit != "line":
         return form, _joined(lines, options)
     return form, ((number, line, len(line)) for number, line in lines if line.strip())
@@ -150,9 +160,11 @@ def _format_by_content(path: Path, by_name: str | None, head: str) -> str:
         )
     if by_name is None and path.suffix in (".bin", ".idx"):
         raise UsageError(f"{path} is named as tokenized data, not plain text or JSONL.")
+    if by_name:
+        return by_name
     # As in part.jsonl.001, whose first line may have been cut.
-    if by_name or is_json or {".jsonl", ".ndjson"} & set(path.suffixes):
-        return by_name or "jsonl"
+    if is_json or {".jsonl", ".ndjson"} & set(path.suffixes):
+        return "jsonl"
     print_notices([f"{path} is read as plain text. --input-format says otherwise."])
     return "text"
 
@@ -176,40 +188,40 @@ class _ZstdStream(io.RawIOBase):
     def __init__(self, file: BinaryIO) -> None:
         self._zstandard = require("zstandard", "reading zstd files", extra="formats")
         self._decompressor = self._zstandard.ZstdDecompressor(max_window_size=2**31)
-        self._file, self._frame, self._ready = file, None, io.BytesIO()
+        self._file = file
+        self._frame: Any = None
+        self._ready = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._ready.readinto(buffer)):
-            frame: Any = self._frame
-            between_frames = frame is None or frame.eof
-            compressed = (frame and frame.eof and frame.unused_data) or self._file.read(4096)
-            if not compressed and between_frames:
+            if not self._decompress_more():
                 return 0
-            if not compressed:
-                raise EOFError("the zstd data ends in the middle of a frame")
-            self._frame = frame = self._decompressor.decompressobj() if between_frames else frame
-            try:
-                self._ready = io.BytesIO(frame.decompress(compressed))
-            except self._zstandard.ZstdError as error:
-                raise OSError(error) from error
         return count
 
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero halves of its ASCII characters.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 16:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    def _decompress_more(self) -> bool:
+        """Refills `_ready`. Returns `False` at the end of the file."""
+        if self._frame is None or self._frame.eof:
+            left_over = self._frame.unused_data if self._frame else b""
+            compressed = left_over or self._file.read(4096)
+            if not compressed:
+                return False
+            self._frame = self._decompressor.decompressobj()
+        else:
+            compressed = self._file.read(4096)
+            if not compressed:
+                raise EOFError("the zstd data ends in the middle of a frame")
+        try:
+            self._ready = io.BytesIO(self._frame.decompress(compressed))
+        except self._zstandard.ZstdError as error:
+            raise OSError(error) from error
+        return True
 
 
 def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str]]:
+    """Numbered lines. What a line has beyond `limit` is read in pieces and dropped."""
     number = 0
     while line := text.readline(limit + 2):
         number += 1
@@ -228,7 +240,8 @@ def _joined(lines: Iterator[tuple[int, str]], options: InputOptions) -> Records:
     first = size = 0
     for number, line in lines:
         if line.strip() or (kept and options.text_unit == "file"):
-            first = first if kept else number
+            if not kept:
+                first = number
             size += len(line) + 1
             if size <= options.record_limit + 1 or not kept:
                 kept.append(line)
@@ -243,7 +256,8 @@ def _parquet_rows(path: Path, file: BinaryIO, columns: list[str]) -> Records:
     parquet = require("pyarrow.parquet", "reading Parquet files", extra="formats")
     try:
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if absent := [name for name in columns if name not in table.schema_arrow.names]:
+        absent = [name for name in columns if name not in table.schema_arrow.names]
+        if absent:
             raise UsageError(
                 f"{path} has no column {absent[0]!r}. Choose among "
                 f"{', '.join(table.schema_arrow.names)} with --json-keys."

@@ -1,4 +1,4 @@
-"""Training a new tokenizer on a corpus."""
+"""Training a new tokenizer on a corpus. Both kinds can fall back on bytes, so no text is lost."""
 
 import io
 import json
@@ -56,7 +56,8 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, folder: Path) -> 
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
-        if needed := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+        needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+        if needed:
             raise UsageError(
                 f"--vocab-size {vocab_size} is too small: this corpus's characters and the 256 "
                 f"bytes already take {needed[1]}."
@@ -76,6 +77,7 @@ def _note_shortfall(size: int, wanted: int) -> None:
 
 def _sentences(texts: Iterable[str]) -> Iterator[str]:
     # SentencePiece silently leaves out whatever is longer than its limit.
-    for line in (line for text in texts for line in text.splitlines()):
-        for start in range(0, len(line), _SENTENCE_CHARACTERS):
-            yield line[start : start + _SENTENCE_CHARACTERS]
+    for text in texts:
+        for line in text.splitlines():
+            for start in range(0, len(line), _SENTENCE_CHARACTERS):
+                yield line[start : start + _SENTENCE_CHARACTERS]

@@ -17,8 +17,9 @@ import numpy as np
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
+from megatron_ext.files.text import InvalidRecord
 from megatron_ext.preprocess.options import InputOptions
-from megatron_ext.preprocess.records import Document, InvalidRecord, parse_record, place
+from megatron_ext.preprocess.records import Document, parse_record, place
 from megatron_ext.preprocess.sources import RawBatch
 
 
@@ -33,21 +34,26 @@ class Encoded:
 
 @dataclass(frozen=True)
 class EncodedBatch:
+    """A batch's documents for each of `--json-keys`, and what is wrong with its other records."""
+
     by_key: list[Encoded]
     problems: list[str]
     bytes_read: int
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RecordEncoder:
+    """Parses and tokenizes a batch of records. This is all that a worker does."""
+
     tokenizer: Tokenizer
     options: InputOptions
     eod: int | None
-    """Ends each document, unless it is `None`."""
+    """The token that ends each document, if any."""
     dtype: type
 
     def __call__(self, batch: RawBatch) -> EncodedBatch:
-        records, problems = [], []
+        records = []
+        problems = []
         for number, raw in batch.records:
             try:
                 record = parse_record(raw, batch.format, self.options)
@@ -74,11 +80,11 @@ class Encoder:
         sentences = iter(self.tokenizer.encode_batch([text for each in documents for text in each]))
         sequences: list[Sequence[int]] = []
         counts = []
-        brings_its_own = self.tokenizer.appends_eod()
+        appends_eod = self.tokenizer.appends_eod()
         for document in documents:
             kept = [ids for ids in itertools.islice(sentences, len(document)) if len(ids)]
             if kept and self.eod is not None:
-                if brings_its_own:  # After every sentence, and a document is to have one.
+                if appends_eod:  # The tokenizer ends every sentence, and we want only the last.
                     kept = [ids[:-1] for ids in kept if len(ids) > 1] or [[]]
                 kept[-1] = [*kept[-1], self.eod]
             sequences += kept
@@ -89,10 +95,10 @@ class Encoder:
         return Encoded(tokens, lengths, np.array(counts, np.int64))
 
 
-_worker_encoder: Encoder
+_worker_encoder: RecordEncoder
 
 
-def _start_worker(encoder: Encoder) -> None:
+def _start_worker(encoder: RecordEncoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
     gc.freeze()  # A collection would touch, and so copy, all that is shared with the parent.
@@ -101,7 +107,9 @@ def _start_worker(encoder: Encoder) -> None:
 
 
 def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    """A killed parent cannot stop its workers, so each watches for that."""
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 
@@ -111,8 +119,9 @@ def _encode_in_worker(batch: RawBatch) -> EncodedBatch:
 
 
 def encode_all[Tag](
-    batches: Iterable[tuple[Tag, RawBatch]], encoder: Encoder, workers: int
+    batches: Iterable[tuple[Tag, RawBatch]], encoder: RecordEncoder, workers: int
 ) -> Generator[tuple[Tag, EncodedBatch]]:
+    """Each batch's result, in order, with the tag that it came with."""
     # Processes parse and convert too, which threads could not do side by side.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if workers == 1:
@@ -127,7 +136,7 @@ def encode_all[Tag](
     try:
         for tag, batch in batches:
             waiting.append((tag, pool.submit(_encode_in_worker, batch)))
-            if len(waiting) > 3 * workers:
+            if len(waiting) > 3 * workers:  # Enough to keep them busy, in bounded memory.
                 tag, future = waiting.popleft()
                 yield tag, future.result()
         yield from ((tag, future.result()) for tag, future in waiting)

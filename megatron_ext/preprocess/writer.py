@@ -12,7 +12,7 @@ import numpy as np
 from megatron.core.datasets.indexed_dataset import DType
 
 from megatron_ext.data.corpus import INDEX_HEADER, INDEX_MAGIC, Metadata, index_fingerprint
-from megatron_ext.files.atomic import write_atomically
+from megatron_ext.files.atomic import sync, write_atomically
 from megatron_ext.preprocess.workers import Encoded
 
 _CHUNK_ITEMS = 2**20
@@ -27,9 +27,13 @@ class Counts:
 
 
 class CorpusWriter:
+    """Appends tokens, sequence lengths and document bounds to a file each."""
+
     def __init__(self, stem: Path, dtype: type, counts: Counts) -> None:
         """Take up the files at `stem` where `counts` says they were, dropping anything later."""
-        self.stem, self.dtype, self.counts = stem, np.dtype(dtype), counts
+        self.stem = stem
+        self.dtype = np.dtype(dtype)
+        self.counts = counts
         sizes = self.sizes(stem, dtype, counts)
         self._files = [path.open("ab") for path in sizes]
         for file, size in zip(self._files, sizes.values(), strict=True):
@@ -37,6 +41,7 @@ class CorpusWriter:
 
     @staticmethod
     def sizes(stem: Path, dtype: type, counts: Counts) -> dict[Path, int]:
+        """The three work files, and the bytes that `counts` accounts for in each."""
         return {
             stem.with_suffix(".tokens"): counts.tokens * np.dtype(dtype).itemsize,
             stem.with_suffix(".lengths"): counts.sequences * 4,
@@ -64,7 +69,7 @@ class CorpusWriter:
             file.close()
 
     def publish(self, prefix: str, describe: Callable[[str], Metadata]) -> None:
-        """`describe` takes the fingerprint of the finished index."""
+        """Move the corpus to `prefix`. `describe` takes the fingerprint of the finished index."""
         self.sync()
         index = self._write_index()
         record = self.stem.with_suffix(".meta")
@@ -76,7 +81,9 @@ class CorpusWriter:
         index.replace(f"{prefix}.idx")
 
     def _write_index(self) -> Path:
-        path, counts = self.stem.with_suffix(".index"), self.counts
+        """Megatron's layout: a header, then the sequences' lengths and offsets, then the bounds."""
+        path = self.stem.with_suffix(".index")
+        counts = self.counts
         code = DType.code_from_dtype(self.dtype.type)
         with path.open("wb") as file:
             file.write(
@@ -92,8 +99,7 @@ class CorpusWriter:
             file.write(np.zeros(1, np.int64).data)
             for bounds in self._chunks(".bounds", np.int64):
                 file.write(bounds.data)
-            file.flush()
-            os.fsync(file.fileno())
+        sync(path)
         return path
 
     def _chunks(self, suffix: str, dtype: type) -> Iterator[np.ndarray]:

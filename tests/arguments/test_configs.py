@@ -1,5 +1,6 @@
 """YAML files and recipes."""
 
+import os
 import shlex
 
 import pytest
@@ -48,6 +49,7 @@ CLEAN = "lr: 0.00001\nnum_layers: 2\nswiglu: true\nbf16: false\ndata_path: [0.5,
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("0.00001", "1e-5"),
         CLEAN.replace(" 2", " '2'").replace("0.00001", '"1e-5"'),
@@ -138,7 +140,9 @@ ALIASES = "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}, z: *a{n}}}\n" for 
         ("lr: [1,", "not valid YAML"),
         ("- lr", "expected lines of the form"),
         ("lr: !!python/name:os.getcwd ''", "without a tag"),
-        ("config_version: 2", "needs a newer"),
+        ("config_version: 2", "newer megatron_ext"),
+        (b"lr: 1\nsave: caf\xe9", "run.yaml, line 2: not valid Unicode"),
+        ("lr: 1\nsave: a\x01", "run.yaml:2: not valid YAML"),
         ("extends: nowhere", "neither a file nor a recipe"),
         ("extends: run.yaml", "circular extends"),
         ("save: ${load}\nload: ${save}", "circular references"),
@@ -151,6 +155,16 @@ ALIASES = "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}, z: *a{n}}}\n" for 
 )
 def test_a_bad_file_is_refused_with_its_place_or_the_limit(content, message, write):
     assert message in problems("--config", write(content))
+
+
+def test_a_file_may_be_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, "lr: 0.5".encode("utf-16"))
+    os.close(writing)
+    try:
+        assert parsed("--config", f"/dev/fd/{reading}")["lr"] == 0.5
+    finally:
+        os.close(reading)
 
 
 def test_upstreams_nested_layout_goes_through_the_same_checks(write):

@@ -17,6 +17,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from megatron_ext.data.corpus import Corpus, Metadata
 from megatron_ext.errors import UsageError
+from megatron_ext.files.lock import only_writer
 from megatron_ext.preprocess import workers as encoding
 from megatron_ext.preprocess.writer import CorpusWriter, Counts
 from tests.data.samples import (
@@ -122,13 +123,13 @@ def test_a_kill_at_any_step(source, flags, clean, tmp_path, small_batches, monke
 @pytest.fixture
 def tokenized(monkeypatch):
     """The line numbers that this process goes on to tokenize."""
-    lines, call = [], encoding.Encoder.__call__
+    lines, call = [], encoding.RecordEncoder.__call__
 
     def noting(encoder, batch):
         lines.extend(number for number, _ in batch.records)
         return call(encoder, batch)
 
-    monkeypatch.setattr(encoding.Encoder, "__call__", noting)
+    monkeypatch.setattr(encoding.RecordEncoder, "__call__", noting)
     return lines
 
 
@@ -158,8 +159,26 @@ def test_a_changed_tokenizer_starts_the_work_over(source, bpe, tmp_path, small_b
     assert tokenized[0] == 1
 
 
+def test_a_second_job_is_refused_and_leaves_the_work(source, flags, tmp_path, refusal):
+    folder, locked, done = tmp_path / "out.partial", FORK.Event(), FORK.Event()
+
+    def hold():
+        with only_writer(str(folder), []):
+            locked.set()
+            done.wait(60)
+
+    (first := FORK.Process(target=hold)).start()
+    try:
+        assert locked.wait(60)
+        message = refusal(preprocess_words(source, tmp_path / "out", flags))
+    finally:
+        done.set()
+        first.join()
+    assert f"--output-prefix: process {first.pid} on" in message and folder.exists()
+
+
 def test_a_killed_worker_is_reported(source, flags, tmp_path, refusal, monkeypatch):
-    monkeypatch.setattr(encoding.Encoder, "__call__", lambda *_: os._exit(9))
+    monkeypatch.setattr(encoding.RecordEncoder, "__call__", lambda *_: os._exit(9))
     assert "fewer --workers" in refusal(
         preprocess_words(source, tmp_path / "o", flags, "--workers 2")
     )

@@ -27,6 +27,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 without a mark": lambda text: text.encode("utf-32-le"),
     "joined files": lambda text: b"".join(x.encode("utf-8-sig") for x in text.splitlines(True)),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
@@ -102,6 +103,18 @@ def test_a_bad_record_is_named_or_skipped(record, flags, clean, tmp_path, refusa
     assert list(tmp_path.iterdir()) == [path]
     assert stored(preprocess(path, out, flags, limit, "--skip-invalid")) == stored(clean)
     assert "skipped 1 invalid record" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bad"), [("utf-16-le", b"\x3d\xd8"), ("utf-32-be", b"\xff\xff\xff\xff")]
+)
+def test_bad_bytes_in_a_wide_encoding(encoding, bad, flags, clean, tmp_path, refusal, capsys):
+    path, out = tmp_path / "a.txt", tmp_path / "out"
+    before, after = f"\ufeff{TEXTS[0]}\n", LINES.removeprefix(TEXTS[0])
+    path.write_bytes(before.encode(encoding) + bad + after.encode(encoding) + b"a")
+    assert f"{path}:2: the text is not valid Unicode" in refusal(preprocess_words(path, out, flags))
+    assert stored(preprocess(path, out, flags, "--skip-invalid")) == stored(clean)
+    assert "skipped 2 invalid records" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """YAML files as flat entries that know their line. Scalars stay text, for each flag to convert."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
@@ -9,6 +10,8 @@ from pathlib import Path
 import yaml
 
 from megatron_ext.errors import UsageError
+from megatron_ext.files.text import read_text
+from megatron_ext.files.versions import require_known_version
 
 CONFIG_VERSION = 1
 MOST_BYTES = 2**20
@@ -50,23 +53,40 @@ def read_layers(name: str) -> list[list[Entry]]:
             raise UsageError(f"{asked_at}: circular extends: {cycle}.")
         if len(chain) + len(layers) >= MOST_FILES:
             raise UsageError(f"{asked_at}: a config may be made of at most {MOST_FILES} files.")
-        entries = _Flattener(label).entries(_read(path, label))
-        for entry in entries:
+        layer = []
+        for entry in _Flattener(label).entries(_read(path, label)):
             if entry.path == ("extends",):
-                for parent in [entry.value] if isinstance(entry.value, str) else entry.value or []:
+                for parent in _as_list(entry.value):
                     visit(parent, path.parent, (*chain, path.resolve()), entry.source)
-            elif entry.path == ("config_version",) and entry.value != str(CONFIG_VERSION):
-                raise UsageError(f"{entry.source}: this needs a newer megatron_ext. Upgrade it.")
-        layers.append([e for e in entries if e.path not in (("extends",), ("config_version",))])
+            elif entry.path == ("config_version",):
+                _check_version(entry)
+            else:
+                layer.append(entry)
+        layers.append(layer)
 
     visit(name, Path(), (), "--config")
     return layers
 
 
+def _as_list(value: Value) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    return value or []
+
+
+def _check_version(entry: Entry) -> None:
+    version = entry.value
+    if not (isinstance(version, str) and re.fullmatch(r"[0-9]{1,9}", version)):
+        raise UsageError(f"{entry.source}: config_version must be a whole number.")
+    require_known_version(int(version), CONFIG_VERSION, entry.file)
+
+
 def _locate(name: str, folder: Path, asked_at: str) -> tuple[Path, str]:
+    """The file that `name` stands for, and what messages call it. A pipe counts as a file."""
     path = folder / os.path.expanduser(name)
     if os.path.exists(path) and not path.is_dir():
-        return path, f"recipe {path.stem}" if path.parent == _RECIPES else os.path.normpath(path)
+        label = f"recipe {path.stem}" if path.parent == _RECIPES else os.path.normpath(path)
+        return path, label
     if name in recipe_names():
         return _RECIPES / f"{name}.yaml", f"recipe {name}"
     raise UsageError(
@@ -75,25 +95,23 @@ def _locate(name: str, folder: Path, asked_at: str) -> tuple[Path, str]:
 
 
 def _read(path: Path, label: str) -> yaml.Node | None:
+    text = read_text(path, MOST_BYTES)
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise UsageError(f"{label} is larger than the limit of {MOST_BYTES // 2**20} MiB.")
         # Measured first, as a stream: building the tree recurses once for each level.
         depth = 0
-        for count, event in enumerate(yaml.parse(content, yaml.BaseLoader)):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+        for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             _check_limits(label, depth, count)
-        return yaml.compose(content, yaml.BaseLoader)
-    except OSError as error:
-        raise UsageError(f"cannot read {label}: {error.strerror}.") from error
+        return yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{label}:{line}: not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{label} is not text in UTF-8, or in UTF-16 with a BOM.") from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"{label}:{line}: not valid YAML: {error.reason}.") from error
 
 
 def _check_limits(label: str, depth: int, values: int) -> None:
@@ -104,6 +122,8 @@ def _check_limits(label: str, depth: int, values: int) -> None:
 
 
 class _Flattener:
+    """Turns one file's tree into entries, and counts its values against the limit."""
+
     def __init__(self, label: str) -> None:
         self.label = label
         self.values = 0
@@ -126,7 +146,8 @@ class _Flattener:
             _check_limits(self.label, depth, self.values)
             name = self._text(key)
             if name == "<<":
-                for merged in reversed(value.value) if value.id == "sequence" else [value]:
+                mappings = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for merged in reversed(mappings):
                     yield from self._mapping(merged, path, depth + 1)
             elif isinstance(value, yaml.MappingNode):
                 yield from self._mapping(value, (*path, name), depth + 1)
@@ -142,8 +163,7 @@ class _Flattener:
     def _text(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
             raise self._fail(node, "a plain value")
-        if node.tag != "tag:yaml.org,2002:str" and not node.tag.endswith(
-            (":int", ":float", ":bool")
-        ):
+        is_text = node.tag == "tag:yaml.org,2002:str"
+        if not is_text and not node.tag.endswith((":int", ":float", ":bool")):
             raise self._fail(node, "a value without a tag")
         return node.value

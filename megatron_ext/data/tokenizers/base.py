@@ -44,6 +44,14 @@ class Tokenizer:
             return self._encode_batch(texts)
         return [self.inner.tokenize(text) for text in texts]
 
+    def tokenize_bare(self, text: str) -> list[int]:
+        """A text's own ids, without the special tokens that are put around every text."""
+        ids = list(self.inner.tokenize(text))
+        if self.reads_text:
+            for special in self.inner.tokenize(""):
+                ids.remove(special)
+        return ids
+
     def appends_eod(self) -> bool:
         """Whether each encoding already ends in the end-of-document token."""
         # The empty text alone would mistake a leading token for it, and "a" alone its own id.

@@ -34,7 +34,8 @@ def batch_encoder(backend: tokenizers.Tokenizer, add_specials: bool) -> BatchEnc
         encoded = backend.encode_batch_fast(texts, add_special_tokens=add_specials)
         return [each.ids for each in encoded]
 
-    if not (pattern := _known_pattern(backend)):
+    pattern = _known_pattern(backend)
+    if pattern is None:
         return directly
     # What the tokenizer puts before and after every text.
     probe = backend.encode("a", add_special_tokens=add_specials)
@@ -45,7 +46,7 @@ def batch_encoder(backend: tokenizers.Tokenizer, add_specials: bool) -> BatchEnc
 
 
 def _known_pattern(backend: tokenizers.Tokenizer) -> str | None:
-    """`None` for any design that might treat a word differently on its own."""
+    """The pattern that cuts text, or `None` if a word might be encoded differently on its own."""
     is_plain_bpe = isinstance(backend.model, tokenizers.models.BPE) and not backend.model.dropout
     keeps_spaces = all(step["type"] == "NFC" for step in _steps(backend.normalizer, "normalizers"))
     reaches_over_spaces = any(
@@ -73,6 +74,8 @@ def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
 
 
 class WordByWord:
+    """Encodes only new words. Ids are kept as bytes, which are small and quick to join."""
+
     def __init__(
         self, backend: tokenizers.Tokenizer, pattern: str, before: list[int], after: list[int]
     ) -> None:

@@ -13,8 +13,9 @@ import tokenizers
 from megatron.training.config import TokenizerConfig
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from megatron_ext.data.tokenizers.base import Tokenizer
+from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
 from megatron_ext.data.tokenizers.batch_encoding import LLAMA3_PATTERN, QWEN_PATTERN, batch_encoder
+from megatron_ext.files.text import read_text
 
 _LLAMA3_NAMED = (
     "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 "
@@ -40,21 +41,16 @@ class _Encoding:
     vocab_size: int
     eod: int | None
     unique_identifiers: dict[str, Any]
+    encode_batch: BatchEncoder | None = None
 
     @property
     def eos(self) -> int | None:
         return self.eod
 
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        return [self.tokenize(text) for text in texts]
-
-    def tokenize(self, text: str) -> list[int]:
-        raise NotImplementedError
-
 
 class _Tiktoken(_Encoding):
-    def __init__(self, path: Path, pattern: str, specials: list[str], eod: str, qwen: bool) -> None:
-        lines = (line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip())
+    def __init__(self, text: str, pattern: str, specials: list[str], eod: str, qwen: bool) -> None:
+        lines = (line.split() for line in text.splitlines() if line.strip())
         try:
             ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
         except ValueError as error:
@@ -64,10 +60,12 @@ class _Tiktoken(_Encoding):
             raise ValueError("the tiktoken file lacks some of its tokens")
         special_ids = {token: len(ranks) + index for index, token in enumerate(specials)}
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=special_ids
+            "maker", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special_ids
         )
-        self._qwen, self._first_special = qwen, len(ranks)
-        self.vocab_size, self.eod = self._encoding.n_vocab, special_ids[eod]
+        self._qwen = qwen
+        self._first_special = len(ranks)
+        self.vocab_size = self._encoding.n_vocab
+        self.eod = special_ids[eod]
         self.special_ids = special_ids
 
     def tokenize(self, text: str) -> list[int]:
@@ -77,10 +75,8 @@ class _Tiktoken(_Encoding):
         try:
             return self._encoding.encode(text, allowed_special="all")
         except ValueError:  # Qwen's own code fails on such a text, so there is nothing to match.
-            pieces = (
-                self._encoding.encode(piece, allowed_special="all") for piece in _pieces(text)
-            )
-            return [id_ for piece in pieces for id_ in piece]
+            encode = self._encoding.encode
+            return [id_ for piece in _pieces(text) for id_ in encode(piece, allowed_special="all")]
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool | None = None) -> str:
         kept = [id_ for id_ in ids if id_ < self._first_special] if skip_special_tokens else ids
@@ -92,7 +88,8 @@ def _pieces(text: str) -> list[str]:
         return [text]
     pieces = []
     for offset in range(0, len(text), _LONGEST_TEXT):
-        part, start = text[offset : offset + _LONGEST_TEXT], 0
+        part = text[offset : offset + _LONGEST_TEXT]
+        start = 0
         for run in _LONG_RUNS.finditer(part):
             for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
                 pieces.append(part[start:cut])
@@ -105,14 +102,12 @@ class _HuggingFace(_Encoding):
     def __init__(self, backend: tokenizers.Tokenizer, eod: str, add_specials: bool) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self._backend, self._add_specials = backend, add_specials
-        self._encode_batch = batch_encoder(backend, add_specials)
+        self._backend = backend
+        self._add_specials = add_specials
+        self.encode_batch = batch_encoder(backend, add_specials)
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self.eod = backend.token_to_id(eod)
         self.special_ids = {t.content: id_ for id_, t in backend.get_added_tokens_decoder().items()}
-
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        return self._encode_batch(texts)
 
     def tokenize(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=self._add_specials).ids
@@ -125,23 +120,15 @@ def _find(given: str, *names: str) -> Path:
     """`given`, or the first of `names` in it if it is a folder."""
     if not Path(given).is_dir():
         return Path(given)
-    if found := next((path for name in names if (path := Path(given, name)).is_file()), None):
-        return found
+    for name in names:
+        if Path(given, name).is_file():
+            return Path(given, name)
     raise ValueError(f"the folder has none of {', '.join(names)}")
-
-
-def _is_json(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
-
-
-def _from_json(path: Path) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
 
 
 def _settings_beside(path: Path) -> dict[str, Any]:
     settings = path.with_name("tokenizer_config.json")
-    return json.loads(settings.read_text("utf-8-sig")) if settings.exists() else {}
+    return json.loads(read_text(settings)) if settings.exists() else {}
 
 
 def _token_in(settings: dict[str, Any], name: str) -> str | None:
@@ -151,8 +138,9 @@ def _token_in(settings: dict[str, Any], name: str) -> str | None:
 
 def _named_eod(backend: tokenizers.Tokenizer, path: Path, makers: str) -> str:
     """The maker's end of text. A chat model's config names the end of a turn instead."""
-    has_it = backend.token_to_id(makers) is not None
-    return makers if has_it else _token_in(_settings_beside(path), "eos_token") or "<|endoftext|>"
+    if backend.token_to_id(makers) is not None:
+        return makers
+    return _token_in(_settings_beside(path), "eos_token") or "<|endoftext|>"
 
 
 def _wrapped(config: TokenizerConfig, path: Path, encoding: _Encoding) -> Tokenizer:
@@ -161,11 +149,13 @@ def _wrapped(config: TokenizerConfig, path: Path, encoding: _Encoding) -> Tokeni
 
 
 def llama3(config: TokenizerConfig) -> Tokenizer:
+    eod = "<|end_of_text|>"
     names = ("tokenizer.model", "original/tokenizer.model", "tokenizer.json")
-    path, eod = _find(config.tokenizer_model, *names), "<|end_of_text|>"
-    if not _is_json(path):
-        return _wrapped(config, path, _Tiktoken(path, LLAMA3_PATTERN, _LLAMA3_SPECIALS, eod, False))
-    backend = _from_json(path)
+    path = _find(config.tokenizer_model, *names)
+    text = read_text(path)
+    if not text.lstrip().startswith("{"):
+        return _wrapped(config, path, _Tiktoken(text, LLAMA3_PATTERN, _LLAMA3_SPECIALS, eod, False))
+    backend = tokenizers.Tokenizer.from_str(text)
     backend.encode_special_tokens = True  # As plain text, the same as from Meta's file.
     return _wrapped(config, path, _HuggingFace(backend, _named_eod(backend, path, eod), False))
 
@@ -181,40 +171,38 @@ def qwen(config: TokenizerConfig) -> Tokenizer:
         merges = path.with_name("merges.txt") if path.name == "vocab.json" else None
     if merges:
         return _wrapped(config, path, _HuggingFace(_qwen_from_vocabulary(path, merges), eod, False))
-    if _is_json(path):
-        backend = _from_json(path)
+    text = read_text(path)
+    if text.lstrip().startswith("{"):
+        backend = tokenizers.Tokenizer.from_str(text)
         return _wrapped(config, path, _HuggingFace(backend, _named_eod(backend, path, eod), False))
     specials = _QWEN_SPECIALS + _QWEN_EXTRAS
-    return _wrapped(config, path, _Tiktoken(path, QWEN_PATTERN, specials, eod, True))
+    return _wrapped(config, path, _Tiktoken(text, QWEN_PATTERN, specials, eod, True))
 
 
 def _qwen_from_vocabulary(vocabulary: Path, merges: Path) -> tokenizers.Tokenizer:
-    lines = merges.read_text("utf-8-sig").split("\n")
+    lines = read_text(merges).split("\n")
     split = (line.split(" ") for line in lines if line and not line.startswith("#version"))
     pairs = [(left, right) for left, right in split]
-    backend = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary.read_text("utf-8-sig")), pairs))
+    backend = tokenizers.Tokenizer(models.BPE(json.loads(read_text(vocabulary)), pairs))
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    words = pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(_QWEN_SPECIALS)
     added = _settings_beside(vocabulary).get("added_tokens_decoder", {})
     for number in sorted(added, key=int):
-        backend.add_special_tokens([token := added[number]["content"]])
+        token = added[number]["content"]
+        backend.add_special_tokens([token])
         if backend.token_to_id(token) != int(number):
-            raise ValueError(
-                f"tokenizer_config.json gives {token} the id {number}, which does not fit"
-            )
+            raise ValueError(f"tokenizer_config.json's id {number} for {token} does not fit")
     return backend
 
 
 def deepseek(config: TokenizerConfig) -> Tokenizer:
     path = _find(config.tokenizer_model, "tokenizer.json")
-    backend, settings = _from_json(path), _settings_beside(path)
+    backend = tokenizers.Tokenizer.from_str(read_text(path))
+    settings = _settings_beside(path)
     # These override tokenizer.json, as they do for DeepSeek's class.
     if "add_bos_token" in settings or settings.get("add_eos_token"):
         added = {

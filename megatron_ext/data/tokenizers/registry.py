@@ -7,11 +7,7 @@ from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.tokenizers import makers
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.data.tokenizers.flags import (
-    flag_of,
-    missing_tokenizer_flags,
-    tokenizer_inputs,
-)
+from megatron_ext.data.tokenizers.flags import flag_of, missing_tokenizer_flags, tokenizer_inputs
 from megatron_ext.data.tokenizers.upstream import upstream_tokenizer
 from megatron_ext.errors import UsageError
 
@@ -36,7 +32,8 @@ def build_tokenizer(config: TokenizerConfig, eod_token: str | None = None) -> To
         tokenizer = _MAKERS.get(config.tokenizer_type, upstream_tokenizer)(config)
     except Exception as error:  # Each library has its own ways of rejecting a file.
         given = " ".join(f"{flag_of(d)} {value}" for d, value in tokenizer_inputs(config).items())
-        reason = " ".join(str(error).split())[:300] or "it is not in the expected format"
+        message = error.problems[0] if isinstance(error, UsageError) else str(error)
+        reason = " ".join(message.split())[:300] or "it is not in the expected format"
         raise UsageError(f"cannot load a {config.tokenizer_type} from {given}: {reason}") from error
     if eod_token is not None:
         tokenizer.eod = _token_id(tokenizer, eod_token)
@@ -47,9 +44,8 @@ def _unusable(config: TokenizerConfig) -> Iterator[str]:
     for dest, path in tokenizer_files(config).items():
         folder, _, name = path.rpartition("/")
         could_be_on_hub = "/" not in folder and name and not path.startswith(("/", ".", "~"))
-        if not os.path.exists(path) and not (
-            config.tokenizer_type in _TAKE_HUB_NAMES and could_be_on_hub
-        ):
+        is_hub_name = config.tokenizer_type in _TAKE_HUB_NAMES and could_be_on_hub
+        if not os.path.exists(path) and not is_hub_name:
             yield f"{flag_of(dest)} {path}: no such file."
     if config.tokenizer_type in _MAKERS and config.special_tokens:
         yield (
@@ -59,7 +55,7 @@ def _unusable(config: TokenizerConfig) -> Iterator[str]:
 
 
 def _listed_id(tokenizer: Tokenizer, token: str) -> int | None:
-    """For control tokens such as SentencePiece's </s>, which no text is encoded as."""
+    """The id of a control token such as SentencePiece's </s>, which no text is encoded as."""
     library = getattr(tokenizer.inner, "_tokenizer", None)
     pieces = getattr(library, "tokenizer", None)
     if pieces is None or not hasattr(pieces, "piece_to_id"):
@@ -69,6 +65,7 @@ def _listed_id(tokenizer: Tokenizer, token: str) -> int | None:
 
 
 def _token_id(tokenizer: Tokenizer, token: str) -> int:
+    ids = []
     if token.isdecimal():
         ids = [int(token)]
     elif token in getattr(tokenizer.inner, "special_ids", ()):
@@ -76,16 +73,10 @@ def _token_id(tokenizer: Tokenizer, token: str) -> int:
     elif (listed := _listed_id(tokenizer, token)) is not None:
         ids = [listed]
     elif tokenizer.reads_text:
-        # Without whatever the tokenizer puts around every text.
-        frame = tokenizer.tokenize("")
-        ids = tokenizer.tokenize(token)
-        for id_ in frame:
-            ids.remove(id_)
+        ids = tokenizer.tokenize_bare(token)
         # A tokenizer answers a word that it lacks with its unknown token.
         if tokenizer.detokenize(ids, skip_special_tokens=False).strip() != token.strip():
             ids = []
-    else:
-        ids = []
     if len(ids) != 1 or ids[0] >= tokenizer.vocab_size:
         raise UsageError(
             f"--eod-token {token} is not one token of this vocabulary. Give the text of one, or "

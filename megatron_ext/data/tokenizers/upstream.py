@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
 from megatron_ext.data.tokenizers.batch_encoding import batch_encoder
+from megatron_ext.files.text import read_text
 
 # Upstream builds these by downloading a model's tokenizer, even when it is given the files.
 _HUGGING_FACE_CONFIGS: dict[str, dict[str, Any]] = {
@@ -32,23 +32,18 @@ def _from_vocabulary(config: TokenizerConfig) -> Any:
     special_tokens = config.special_tokens
     if kind == "BertWordPieceCase":
         special_tokens = [f"<extra_id_{number}>" for number in range(100)]
+    files = {"vocab.txt": config.vocab_file}
+    if kind == "GPT2BPETokenizer":
+        files = {"vocab.json": config.vocab_file, "merges.txt": config.merge_file}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer_config.json").write_text(json.dumps(_HUGGING_FACE_CONFIGS[kind]))
-        if kind == "GPT2BPETokenizer":
-            shutil.copyfile(config.vocab_file, Path(folder, "vocab.json"))
-            shutil.copyfile(config.merge_file, Path(folder, "merges.txt"))
-        else:
-            shutil.copyfile(config.vocab_file, Path(folder, "vocab.txt"))
-        inner = build_tokenizer(
-            dataclasses.replace(
-                config,
-                tokenizer_type="HuggingFaceTokenizer",
-                tokenizer_model=folder,
-                vocab_file=None,
-                merge_file=None,
-                special_tokens=special_tokens,
-            )
+        for name, path in files.items():
+            Path(folder, name).write_text(read_text(path), "utf-8")
+        paths = {"tokenizer_model": folder, "vocab_file": None, "merge_file": None}
+        as_hugging_face = dataclasses.replace(
+            config, tokenizer_type="HuggingFaceTokenizer", special_tokens=special_tokens, **paths
         )
+        inner = build_tokenizer(as_hugging_face)
     inner.path = kind  # Index caches are keyed on it, and every rank had its own folder.
     return inner
 

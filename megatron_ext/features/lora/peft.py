@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.tuning_options import LORA_TARGETS
 from megatron_ext.errors import UsageError
+from megatron_ext.files.text import read_text
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # How a module's name ends in transformers, and the parts of our linears that it holds.
@@ -45,8 +46,10 @@ def place_of(name: str) -> tuple[int, tuple[str, ...]]:
 
 def apply_peft_config(command: Command) -> None:
     folder = Path(command.args.lora_load)
+    if not (folder / CONFIG).exists():
+        raise UsageError(f"--lora-load {folder} needs {CONFIG} and {WEIGHTS}.")
     try:
-        config = json.loads((folder / CONFIG).read_bytes())
+        config = json.loads(read_text(folder / CONFIG))
         with safe_open(folder / WEIGHTS, "np") as file:
             parts = {part for name in file.keys() for part in place_of(name)[1]}  # noqa: SIM118
         values = _values(config, folder)

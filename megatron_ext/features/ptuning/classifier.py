@@ -59,10 +59,7 @@ class Classifier:
             raise UsageError(f"the template leaves no room for a text in {max_length} tokens.")
 
     def _words(self, text: str) -> list[int]:
-        tokens = list(self.tokenizer.tokenize(text))
-        for token in self.frame:
-            tokens.remove(token)
-        return tokens
+        return self.tokenizer.tokenize_bare(text)
 
     def encode(self, texts: Sequence[str], notices: list[str]) -> list[list[int]]:
         encoded = [self._words(f" {text}") for text in texts]

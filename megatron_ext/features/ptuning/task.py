@@ -17,7 +17,7 @@ from megatron.training.global_vars import get_tokenizer
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.lengths import global_batch
 from megatron_ext.arguments.tuning_options import PTuneOptions, TableOptions
-from megatron_ext.chat.packing import Cycled
+from megatron_ext.data.cycling import Cycled
 from megatron_ext.errors import UsageError, collecting, print_notices
 from megatron_ext.features.ptuning.classifier import Classifier, template_text
 from megatron_ext.features.ptuning.prediction import SETTINGS_VERSION

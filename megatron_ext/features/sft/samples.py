@@ -13,9 +13,10 @@ from megatron.training.argument_utils import tokenizer_config_from_args
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.chat.conversations import Encoder, Example
-from megatron_ext.chat.packing import Cycled, PackedSamples, truncated
+from megatron_ext.chat.conversations import ConversationEncoder, Example
+from megatron_ext.chat.packing import PackedSamples, truncated
 from megatron_ext.data.blends import SPLITS, Blend
+from megatron_ext.data.cycling import Cycled
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.rules.upstream import blaming_the_flags
@@ -37,7 +38,7 @@ def sft_samples(command: Command) -> list[PackedSamples]:
 def _examples(command: Command) -> list[list[Example]]:
     args = command.args
     tokenizer = build_tokenizer(tokenizer_config_from_args(args), args.eod_token)
-    encoder = Encoder(tokenizer, args.chat_template)
+    encoder = ConversationEncoder(tokenizer, args.chat_template)
     with blaming_the_flags(command):
         whole, per_split = get_blend_and_blend_per_split(args)
 
