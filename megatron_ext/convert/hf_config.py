@@ -1,18 +1,23 @@
-"""From config.json to Megatron's arguments and back, by a family's rules."""
+"""Turns config.json into Megatron's arguments and back, by a family's rules.
+
+No key is ignored in silence: it has a rule, is listed here as harmless, or is refused.
+"""
 
 import copy
 import json
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
-from megatron_ext.convert.families.known import FAMILIES, Family
+from megatron_ext.convert.families.family import Family
+from megatron_ext.convert.families.known import FAMILIES
 from megatron_ext.convert.families.rules import Values
 from megatron_ext.convert.modules import facts, normalized, with_defaults
 from megatron_ext.errors import UsageError, collecting
+from megatron_ext.files.text import read_text
 
 # Keys that have no say in the logits. An export returns the first group as it came.
 _KEPT = """
@@ -28,6 +33,7 @@ _DROPPED = """
 """
 # Left by other trainers. transformers does not read them, and they are harmless when off.
 _OFF = "rope_interleaved"
+# The dests that must be positive.
 _SIZES = """
     num_layers hidden_size ffn_hidden_size num_attention_heads max_position_embeddings
     layernorm_epsilon rotary_base kv_channels num_query_groups num_experts moe_router_topk
@@ -36,10 +42,9 @@ _SIZES = """
 
 
 def load_json(path: Path) -> Values:
+    text = read_text(path)
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}.") from error
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}.") from error
     if not isinstance(content, dict):
@@ -74,50 +79,58 @@ def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 keys = ", ".join(key for key in rule.keys.split() if key in config)
                 raise UsageError(f"config.json has a bad value among {keys}: {error}.") from error
-    problems += [
-        f"config.json gives {dest} the value {value!r}, which is not a positive number."
-        for dest, value in values.items()
-        if dest in _SIZES.split() and not (isinstance(value, int | float) and value > 0)
-    ]
-    problems += [
-        f"config.json gives {dest} the value {value!r}, which is not a probability."
-        for dest, value in values.items()
-        if dest.endswith("_dropout") and not (isinstance(value, int | float) and 0 <= value <= 1)
-    ]
-    known = " ".join([_KEPT, _DROPPED, *(rule.keys for rule in family.rules)]).split()
-    known += [alias for key, alias in parsed.attribute_map.items() if key in known]
-    problems += [
-        f"config.json has {key} = {value!r}, which has no counterpart in Megatron. If it does not "
-        f"change the model, pass --ignore-config-keys {key}."
-        for key, value in config.items()
-        if key not in known and value is not None and (value or key not in _OFF.split())
-    ]
+    problems += _out_of_range(values)
+    problems += _unknown_keys(config, family, parsed.attribute_map)
     if problems:
         raise UsageError(*problems)
     return values
 
 
+def _out_of_range(values: Values) -> Iterator[str]:
+    for dest, value in values.items():
+        is_number = isinstance(value, int | float)
+        if dest in _SIZES.split() and not (is_number and value > 0):
+            yield f"config.json gives {dest} the value {value!r}, which is not a positive number."
+        if dest.endswith("_dropout") and not (is_number and 0 <= value <= 1):
+            yield f"config.json gives {dest} the value {value!r}, which is not a probability."
+
+
+def _unknown_keys(config: Values, family: Family, aliases: dict[str, str]) -> Iterator[str]:
+    known = {*_KEPT.split(), *_DROPPED.split()}
+    for rule in family.rules:
+        known.update(rule.keys.split())
+    known |= {alias for key, alias in aliases.items() if key in known}
+    for key, value in config.items():
+        is_off = value is None or (key in _OFF.split() and not value)
+        if key not in known and not is_off:
+            yield (
+                f"config.json has {key} = {value!r}, which has no counterpart in Megatron. If it "
+                f"does not change the model, pass --ignore-config-keys {key}."
+            )
+
+
 def write_config(model: Namespace, vocabulary: int, original: Values) -> Values:
     """The config.json of a normalized model, in the family of `original` if it still fits."""
-    first = original.get("model_type")
+    original_type = original.get("model_type")
     attempts = []
-    for family in sorted(FAMILIES.values(), key=lambda each: each.model_type != first):
+    for family in sorted(FAMILIES.values(), key=lambda each: each.model_type != original_type):
         config: Values = {"architectures": [family.architecture], "model_type": family.model_type}
         config |= {key: original[key] for key in _KEPT.split() if key in original}
         for rule in family.rules:
             config |= rule.write(model)
         config["vocab_size"] = vocabulary
-        if not (losses := _lost_in(config, model)):
+        mismatches = _mismatches(config, model)
+        if not mismatches:
             return config
-        attempts.append((_distance(family, model), len(losses), family.model_type, losses))
-    *_, nearest, losses = min(attempts)
+        attempts.append((_distance(family, model), len(mismatches), family.model_type, mismatches))
+    *_, nearest, mismatches = min(attempts)
     raise UsageError(
-        *(f"no Hugging Face family fits. The nearest is {nearest}: {loss}" for loss in losses)
+        *(f"no Hugging Face family fits. The nearest is {nearest}: {each}" for each in mismatches)
     )
 
 
-def _lost_in(config: Values, model: Namespace) -> list[str]:
-    """Reading a config back shows what it could not say, so no rule has to know its own limits."""
+def _mismatches(config: Values, model: Namespace) -> list[str]:
+    """What `config` cannot say of `model`. Reading it back shows that, so no rule has to know."""
     try:
         # transformers would warn that a family's default ids lie outside this vocabulary.
         without_ids = config | {"bos_token_id": None, "eos_token_id": None}

@@ -1,4 +1,7 @@
-"""A Hugging Face model's folder: finding it, and its safetensors, one tensor at a time."""
+"""A Hugging Face model's folder: finding it, and reading and writing its safetensors.
+
+Tensors pass through one at a time, or one shard at a time, so a model need not fit in memory.
+"""
 
 import json
 import os
@@ -13,7 +16,8 @@ from torch import Tensor
 from megatron_ext.convert.hf_config import load_json
 from megatron_ext.errors import UsageError
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -33,22 +37,28 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 class SafetensorsReader:
+    """The tensors in all of a model's shards, by name."""
+
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.quantized: set[str] = set()
         self._paths: dict[str, Path] = {}
         for path in _shards(folder):
             try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 - it cannot be iterated.
-                        if name in self._paths:
-                            raise UsageError(f"{name} is in both {self._paths[name]} and {path}.")
-                        header = file.get_slice(name)
-                        self.shapes[name], self._paths[name] = tuple(header.get_shape()), path
-                        if header.get_dtype() not in _FLOATS:
-                            self.quantized.add(name)
+                self._read_header(path)
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"cannot read {path}: {error}.") from error
+
+    def _read_header(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 - it cannot be iterated.
+                if name in self._paths:
+                    raise UsageError(f"{name} is in both {self._paths[name]} and {path}.")
+                header = file.get_slice(name)
+                self._paths[name] = path
+                self.shapes[name] = tuple(header.get_shape())
+                if header.get_dtype() not in _FLOATS:
+                    self.quantized.add(name)
 
     def __getitem__(self, name: str) -> Tensor:
         # A file that stayed open would keep every page that was read in memory.
@@ -86,16 +96,19 @@ def write_safetensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit
             flush()
             size = 0
         held[name] = tensor
-        size, total = size + tensor.nbytes, total + tensor.nbytes
+        size += tensor.nbytes
+        total += tensor.nbytes
     flush()
 
+    # A shard's name holds the number of shards, which is known only now.
+    is_sharded = len(shards) > 1
     files: dict[str, str] = {}
     for number, names in enumerate(shards):
         numbered = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
-        path = (folder / f"{number}.part").rename(folder / (numbered if shards[1:] else _SINGLE))
+        path = (folder / f"{number}.part").rename(folder / (numbered if is_sharded else _SINGLE))
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors writes for the owner alone.
         files |= dict.fromkeys(names, path.name)
-    if shards[1:]:
+    if is_sharded:
         write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": files})
     return total
 

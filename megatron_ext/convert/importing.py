@@ -1,4 +1,8 @@
-"""From a Hugging Face model to a `torch_dist` checkpoint."""
+"""`import-hf`: turns a Hugging Face model into a `torch_dist` checkpoint.
+
+It builds no model. The config says which tensors there must be, and they are checked against the
+files' headers, then converted one at a time. So a model far larger than memory can be imported.
+"""
 
 import math
 import re
@@ -12,14 +16,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_ext.convert import tokenizer_files
-from megatron_ext.convert.families.known import Family
+from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.rules import Values, refusal
 from megatron_ext.convert.hf_config import family_of, load_json, read_config
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
 from megatron_ext.convert.modules import latent_epsilon_caveats, normalized, with_defaults
 from megatron_ext.convert.options import ImportOptions
 from megatron_ext.convert.origin import BUFFERS, Origin
-from megatron_ext.convert.tensor_map import HEAD, depth_tables, disagreements, links
+from megatron_ext.convert.tensor_map import HEAD, Link, depth_tables, disagreements, links
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
@@ -34,53 +38,72 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     require_unused(target)
     # The config comes first, so that a refusal does not wait for the weights' download.
     config = load_json(fetch(name, options.revision, ["config.json"]) / "config.json")
-    family, args = family_of(config), with_defaults(read_config(config, options.ignore_config_keys))
+    family = family_of(config)
+    args = with_defaults(read_config(config, options.ignore_config_keys))
     _require_routable(args)
+
     patterns = ["config.json", "model*.safetensors*", *tokenizer_files.FILES]
     source = fetch(name, options.revision, patterns)
     tensors = SafetensorsReader(source)
     base = family.base if any(each.startswith(family.base) for each in tensors.shapes) else ""
-
     _settle_depths(args, family, base, tensors)
-    model, vocabulary = normalized(args), args.vocab_size
-    plan = list(links(family, model, vocabulary, base))
-    expected = {name: shape for link in plan for name, shape in link.their_shapes.items()}
-    copies = [each for each in depth_tables(family, model, base) if each in tensors.shapes]
-    stores_tied_head = HEAD in tensors.shapes and HEAD not in expected
-    if stores_tied_head and _are_equal(tensors, HEAD, plan[0].names[0]):
-        copies.append(HEAD)
+    model = normalized(args)
+    plan = list(links(family, model, args.vocab_size, base))
+
+    # Some tensors in the files are not weights of their own: constants, and copies of tables.
     buffers = [each for each in tensors.shapes if _BUFFER.fullmatch(each)]
-    weights = {k: shape for k, shape in tensors.shapes.items() if k not in (*copies, *buffers)}
-    problems = disagreements(weights, expected, f"the import of {name}")
-    if quantized := sorted(tensors.quantized & expected.keys()):
-        problems.append(f"{name} has quantized weights, such as {quantized[0]}. Dequantize it.")
-    if problems:
-        raise UsageError(*problems)
+    redundant = {*buffers, *depth_tables(family, model, base)}
+    stores_tied_head = HEAD in tensors.shapes and not any(HEAD in link.names for link in plan)
+    embedding = plan[0].names[0]
+    if stores_tied_head and _are_equal(tensors, HEAD, embedding):
+        redundant.add(HEAD)
+    _require_planned_tensors(name, tensors, plan, redundant)
 
     generation = source / "generation_config.json"
     generation_config = load_json(generation) if generation.exists() else None
     args.hf_origin = Origin(config, generation_config, not base, stores_tied_head).dumps()
-    args.seq_length = min(args.max_position_embeddings, _DEFAULT_SEQUENCE)
-    args.padded_vocab_size = _rows_for_any_layout(model, vocabulary)
-    # A run stores these as Megatron's validation has filled them in.
-    args.kv_channels, args.add_qkv_bias = model.kv_channels, model.add_qkv_bias
-    args.no_save_optim = args.no_save_rng = True
+    _fill_in_run_arguments(args, model)
     with building(target) as draft:
         _take_tokenizer(args, source, config, draft / "tokenizer", target.resolve() / "tokenizer")
         writer = CheckpointWriter(draft, args)
         for link in plan:
             tensor = link.join([tensors[each] for each in link.names])
-            is_table = link.module.is_vocabulary
-            writer.add(link.key, _padded(tensor, args.padded_vocab_size) if is_table else tensor)
-        writer.finish()
+            if link.module.is_vocabulary:
+                tensor = _padded(tensor, args.padded_vocab_size)
+            writer.add(link.key, tensor)
         if buffers:
             save_file({each: tensors[each] for each in buffers}, writer.folder / BUFFERS)
+        writer.finish()
     print_notices(list(_caveats(model, config)))
     return source
 
 
+def _require_planned_tensors(
+    name: str, tensors: SafetensorsReader, plan: list[Link], redundant: set[str]
+) -> None:
+    """The files must hold exactly the architecture's weights, as floating-point numbers."""
+    expected = {each: shape for link in plan for each, shape in link.their_shapes.items()}
+    found = {each: shape for each, shape in tensors.shapes.items() if each not in redundant}
+    problems = disagreements(found, expected, f"the import of {name}")
+    quantized = sorted(tensors.quantized & expected.keys())
+    if quantized:
+        problems.append(f"{name} has quantized weights, such as {quantized[0]}. Dequantize it.")
+    if problems:
+        raise UsageError(*problems)
+
+
+def _fill_in_run_arguments(args: Namespace, model: Namespace) -> None:
+    """Add what a run's checkpoint would store, beyond the architecture."""
+    args.seq_length = min(args.max_position_embeddings, _DEFAULT_SEQUENCE)
+    args.padded_vocab_size = _rows_for_any_layout(model, args.vocab_size)
+    # A run stores these two as Megatron's validation has filled them in.
+    args.kv_channels = model.kv_channels
+    args.add_qkv_bias = model.add_qkv_bias
+    args.no_save_optim = args.no_save_rng = True
+
+
 def _require_routable(args: Namespace) -> None:
-    """Megatron would refuse these only when the checkpoint is loaded."""
+    """Refuse routers that Megatron itself would refuse only when the checkpoint is loaded."""
     if not args.num_experts:
         return
     chosen = args.moe_router_topk
@@ -116,14 +139,16 @@ def _settle_depths(args: Namespace, family: Family, base: str, tensors: Safetens
         return
     model = normalized(args)
     names = {link.key: link.names[0] for link in links(family, model, args.vocab_size, base)}
-    tables = depth_tables(family, model, base).items()
-    if not all(_are_equal(tensors, t, names[key]) for t, key in tables if t in tensors.shapes):
-        args.num_nextn_predict_layers = args.mtp_num_layers
+    for table, key in depth_tables(family, model, base).items():
+        if table in tensors.shapes and not _are_equal(tensors, table, names[key]):
+            args.num_nextn_predict_layers = args.mtp_num_layers  # Each depth gets its own tables.
+            return
 
 
 def _take_tokenizer(
     args: Namespace, source: Path, config: Values, draft: Path, final: Path
 ) -> None:
+    """Copy the tokenizer into `draft`, and point `args` at `final`, where it will end up."""
     if not tokenizer_files.has_tokenizer(source):
         print_notices([f"{source} has no tokenizer, so the checkpoint gets a NullTokenizer."])
         args.tokenizer_type = "NullTokenizer"
@@ -137,21 +162,25 @@ def _take_tokenizer(
             f"the tokenizer in {source} has {tokens} tokens, and the model only "
             f"{args.vocab_size}. Call resize_token_embeddings() in transformers first."
         )
-    args.extra_vocab_size, args.vocab_size = args.vocab_size - tokens, None
+    args.extra_vocab_size = args.vocab_size - tokens
+    args.vocab_size = None  # The tokenizer gives it from now on.
     args.tokenizer_model = str(final)
 
 
 def _rows_for_any_layout(model: Namespace, vocabulary: int) -> int:
-    """Rows that a loader adds are zero, and a logit of zero can outweigh all real ones."""
+    """A number of embedding rows that every possible tensor-parallel size divides.
+
+    Otherwise the loader adds rows of zeros, and a logit of zero can outweigh all real ones.
+    """
     most_ranks = math.gcd(model.num_attention_heads, model.ffn_hidden_size)
     if vocabulary % most_ranks == 0:
         return vocabulary
     multiple = math.lcm(most_ranks, 8)
-    return -(-vocabulary // multiple) * multiple
+    return math.ceil(vocabulary / multiple) * multiple
 
 
 def _padded(table: Tensor, rows: int) -> Tensor:
-    """The mean row has the mean logit, so it never takes more than an average token's share."""
+    """Pad with the mean row: its logit is the mean, so it takes at most an average share."""
     if rows == len(table):
         return table
     total = torch.stack([block.float().sum(dim=0) for block in table.split(4096)]).sum(dim=0)

@@ -10,12 +10,8 @@ import re
 from argparse import Namespace
 from dataclasses import dataclass
 
-_FUSED_NORMS = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
-    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
-}
+from megatron_ext.models.layers import FUSED_NORM_KEYS
+
 _STACKED_LAYERS = re.compile(r"^decoder\.layers\.(?!\d)")
 _STACKED_EXPERTS = "experts.experts."
 
@@ -26,36 +22,52 @@ class Place:
 
     name: str
     index: tuple[int, ...] = ()
+    """The slice's layer and expert, as far as the tensor stacks them."""
     stack: tuple[int, ...] = ()
     """The sizes of the leading axes, which `index` points into."""
 
 
 def key_template(name: str) -> str:
     """The key of a stored tensor's slices, with {} for each axis on which it is stacked."""
-    for ours, stored in _FUSED_NORMS.items():
+    for ours, stored in FUSED_NORM_KEYS.items():
         name = name.replace(stored, ours)
     name = name.replace(".transformer_layer.", ".mtp_model_layer.")
-    return _STACKED_LAYERS.sub("decoder.layers.{}.", name).replace(_STACKED_EXPERTS, "experts.{}.")
+    name = _STACKED_LAYERS.sub("decoder.layers.{}.", name)
+    return name.replace(_STACKED_EXPERTS, "experts.{}.")
 
 
 def place_of(key: str, args: Namespace) -> Place:
     """Where a run with these arguments looks for a weight."""
-    if not (match := re.match(r"(decoder|mtp)\.layers\.(\d+)\.", key)):
+    match = re.match(r"(decoder|mtp)\.layers\.(\d+)\.", key)
+    if not match:
         return Place(key)
-    in_decoder, pattern = match[1] == "decoder", args.moe_layer_freq
-    layer = int(match[2]) if in_decoder else -1
-    has_experts = args.num_experts and (pattern == 1 or pattern[layer])
-    latent = args.multi_latent_attention
-    is_fused = (not latent, not has_experts, latent, latent)
-    for (ours, stored), applies in zip(_FUSED_NORMS.items(), is_fused, strict=True):
-        key = key.replace(ours, stored) if applies else key
+    in_decoder = match[1] == "decoder"
+    layer = int(match[2]) if in_decoder else -1  # An MTP depth is built like the last layer.
+    layers_are_alike = args.moe_layer_freq == 1
+    has_experts = bool(args.num_experts and (layers_are_alike or args.moe_layer_freq[layer]))
+
+    for ours, stored in FUSED_NORM_KEYS.items():
+        if _is_fused(ours, args.multi_latent_attention, has_experts):
+            key = key.replace(ours, stored)
     key = key.replace(".mtp_model_layer.", ".transformer_layer.")
 
-    axes = []
-    if in_decoder and pattern == 1:
+    index, stack = [], []
+    if in_decoder and layers_are_alike:
         key = key.replace(match[0], "decoder.layers.")
-        axes.append((layer, args.num_layers))
-    if expert := re.search(r"experts\.(\d+)\.", key):
+        index.append(layer)
+        stack.append(args.num_layers)
+    expert = re.search(r"experts\.(\d+)\.", key)
+    if expert:
         key = key.replace(expert[0], _STACKED_EXPERTS)
-        axes.append((int(expert[1]), args.num_experts))
-    return Place(key, tuple(index for index, _ in axes), tuple(size for _, size in axes))
+        index.append(int(expert[1]))
+        stack.append(args.num_experts)
+    return Place(key, tuple(index), tuple(stack))
+
+
+def _is_fused(norm: str, has_latents: bool, has_experts: bool) -> bool:
+    """Transformer Engine fuses a norm only where a single linear reads its output."""
+    if norm == "input_layernorm.":
+        return not has_latents
+    if norm == "pre_mlp_layernorm.":
+        return not has_experts
+    return has_latents  # Otherwise these names are the QK norms, which no linear follows.

@@ -125,7 +125,7 @@ class Module:
     name: str
     rows: tuple[int, ...]
     columns: int | None = None
-    """`None` for a norm."""
+    """The width of its input, or `None` for a norm."""
     bias: str | None = None
     """The name of its bias, if it has one."""
     groups: int = 1
@@ -134,7 +134,7 @@ class Module:
 
 
 def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
-    """All of a normalized model's, by the names that `keys.py` describes."""
+    """All modules of a normalized model, by the names that `keys.py` describes."""
     hidden = model.hidden_size
 
     def table(name: str) -> Module:
@@ -175,31 +175,38 @@ def _layer(model: Namespace, name: str, has_experts: bool) -> Iterator[Module]:
     yield Module(f"{name}.mlp.router", (model.num_experts,), model.hidden_size, bias)
     for expert in range(model.num_experts):
         yield from _mlp(model, f"{name}.mlp.experts.{expert}", model.moe_ffn_hidden_size)
-    if shared := model.moe_shared_expert_intermediate_size:
+    shared = model.moe_shared_expert_intermediate_size
+    if shared:
         yield from _mlp(model, f"{name}.mlp.shared_experts", shared)
 
 
 def _mlp(model: Namespace, name: str, size: int) -> Iterator[Module]:
-    hidden, bias = model.hidden_size, "bias" if model.add_bias_linear else None
-    yield Module(f"{name}.linear_fc1", (size, size) if model.swiglu else (size,), hidden, bias)
+    hidden = model.hidden_size
+    bias = "bias" if model.add_bias_linear else None
+    rows = (size, size) if model.swiglu else (size,)  # The gate comes first.
+    yield Module(f"{name}.linear_fc1", rows, hidden, bias)
     yield Module(f"{name}.linear_fc2", (hidden,), size, bias)
 
 
 def _attention(model: Namespace, name: str) -> Iterator[Module]:
-    hidden, head, groups = model.hidden_size, model.kv_channels, model.num_query_groups
-    rows = (model.num_attention_heads * head, groups * head, groups * head)
-    yield Module(f"{name}.linear_qkv", rows, hidden, "bias" if model.add_qkv_bias else None, groups)
+    hidden = model.hidden_size
+    groups = model.num_query_groups
+    queries = model.num_attention_heads * model.kv_channels
+    keys = values = groups * model.kv_channels
+    qkv_bias = "bias" if model.add_qkv_bias else None
+    yield Module(f"{name}.linear_qkv", (queries, keys, values), hidden, qkv_bias, groups)
     if model.qk_layernorm:
-        yield _norm(model, f"{name}.q_layernorm", head)
-        yield _norm(model, f"{name}.k_layernorm", head)
-    yield Module(
-        f"{name}.linear_proj", (hidden,), rows[0], "bias" if model.add_bias_linear else None
-    )
+        yield _norm(model, f"{name}.q_layernorm", model.kv_channels)
+        yield _norm(model, f"{name}.k_layernorm", model.kv_channels)
+    bias = "bias" if model.add_bias_linear else None
+    yield Module(f"{name}.linear_proj", (hidden,), queries, bias)
 
 
 def _latent_attention(model: Namespace, name: str) -> Iterator[Module]:
-    hidden, heads = model.hidden_size, model.num_attention_heads
-    q_rank, kv_rank, rotary = model.q_lora_rank, model.kv_lora_rank, model.qk_pos_emb_head_dim
+    hidden = model.hidden_size
+    heads = model.num_attention_heads
+    q_rank, kv_rank = model.q_lora_rank, model.kv_lora_rank
+    rotary = model.qk_pos_emb_head_dim
     queries = heads * (model.qk_head_dim + rotary)
     keys_and_values = heads * (model.qk_head_dim + model.v_head_dim)
     if q_rank:

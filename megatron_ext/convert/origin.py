@@ -1,4 +1,7 @@
-"""What a checkpoint remembers of the model that it was imported from."""
+"""What a checkpoint remembers of the Hugging Face model that it was imported from.
+
+An export uses it to give back the same family, tensor names and harmless keys of config.json.
+"""
 
 import dataclasses
 import json
@@ -6,23 +9,24 @@ from argparse import Namespace
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from megatron_ext.errors import UsageError
+from megatron_ext.files.versions import require_known_version
 
 _VERSION = 1
 
 BUFFERS = "hf_buffers.safetensors"
-"""Beside the imported weights: constants that older files store, such as GPT-2's causal masks."""
+"""The file for constants that older models store with their weights, such as GPT-2's masks."""
 
 
 @dataclass
 class Origin:
-    """It travels in the stored arguments, as `hf_origin`, and so survives fine-tuning."""
+    """The origin travels in the stored arguments, as `hf_origin`, and so survives fine-tuning."""
 
     config: dict[str, Any] = field(default_factory=dict)
     generation_config: dict[str, Any] | None = None
     bare_names: bool = False
-    """The tensors' names lacked the family's `base`."""
+    """Whether the tensors' names lacked the family's `base`."""
     stores_tied_head: bool = False
+    """Whether the files had a copy of the embedding as the output layer."""
 
     def dumps(self) -> str:
         return json.dumps({"version": _VERSION} | dataclasses.asdict(self))
@@ -30,6 +34,5 @@ class Origin:
     @classmethod
     def of(cls, args: Namespace) -> Self:
         fields = json.loads(getattr(args, "hf_origin", "{}"))
-        if fields.pop("version", _VERSION) > _VERSION:
-            raise UsageError("a later megatron_ext imported this checkpoint. Upgrade to export it.")
+        require_known_version(fields.pop("version", _VERSION), _VERSION, "this imported checkpoint")
         return cls(**fields)

@@ -1,4 +1,8 @@
-"""Which Hugging Face tensors make up each of Megatron's, and how."""
+"""Which Hugging Face tensors make up each of Megatron's weights, and how.
+
+Megatron fuses linears that transformers keeps apart, such as the queries, keys and values. A `Link`
+joins them on import and splits them on export.
+"""
 
 import re
 from argparse import Namespace
@@ -9,12 +13,13 @@ import torch
 from torch import Tensor
 
 from megatron_ext.arguments.options import mtp_has_own_tables
-from megatron_ext.convert.families.known import Family
+from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.modules import Module, modules
 
 Shape = tuple[int, ...]
 
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "lm_head.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "lm_head.weight"
 
 _IN_LAYER = re.compile(r"(decoder|mtp)\.layers\.(\d+)\.(?:mtp_model_layer\.)?(.+)")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -24,10 +29,13 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class Link:
+    """One of Megatron's weights, and the Hugging Face tensors that hold the same numbers."""
+
     key: str
     names: tuple[str, ...]
     module: Module
     columns: Shape
+    """The shape after the rows. It is empty for a bias or a norm."""
     transposed: bool
 
     @property
@@ -37,19 +45,23 @@ class Link:
     @property
     def their_shapes(self) -> dict[str, Shape]:
         rows = self.module.rows if len(self.names) > 1 else self.shape[:1]
-        shapes = ((each, *self.columns)[:: -1 if self.transposed else 1] for each in rows)
+        shapes = [(each, *self.columns) for each in rows]
+        if self.transposed:
+            shapes = [shape[::-1] for shape in shapes]
         return dict(zip(self.names, shapes, strict=True))
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Megatron's weight, given the tensors of `names`."""
         parts: Sequence[Tensor] = [each.T if self.transposed else each for each in tensors]
         if len(self.module.rows) == 1:
             return parts[0]
-        if len(parts) == 1:
+        if len(parts) == 1:  # GPT-2 fuses them too, but does not interleave the heads.
             parts = parts[0].split(list(self.module.rows))
         grouped = [part.unflatten(0, (self.module.groups, -1)) for part in parts]
         return torch.cat(grouped, dim=1).flatten(0, 1)
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
+        """The Hugging Face tensors by name, given Megatron's weight."""
         groups = self.module.groups
         grouped = tensor[: self.shape[0]].unflatten(0, (groups, -1))  # Without any padding.
         sizes = [rows // groups for rows in self.module.rows]
@@ -63,10 +75,14 @@ class Link:
 
 
 def links(family: Family, model: Namespace, vocabulary: int, base: str) -> Iterator[Link]:
+    """A link for each weight of a normalized model, the word embedding first."""
     for module in modules(model, vocabulary):
         theirs = _their_modules(family, model, module.name, base)
         is_linear = ".linear_" in module.name
-        for parameter in filter(None, ("weight", module.bias)):
+        parameters = ["weight"]
+        if module.bias:
+            parameters.append(module.bias)
+        for parameter in parameters:
             columns = (module.columns,) if module.columns and parameter == "weight" else ()
             yield Link(
                 f"{module.name}.{parameter}",
@@ -78,28 +94,33 @@ def links(family: Family, model: Namespace, vocabulary: int, base: str) -> Itera
 
 
 def depth_tables(family: Family, model: Namespace, base: str) -> dict[str, str]:
-    """DeepSeek's files repeat the shared tables in each MTP depth: their names, and the keys."""
+    """The copies of shared tables that DeepSeek stores in each MTP depth, with the tables' keys."""
+    if mtp_has_own_tables(model):
+        return {}
     head = "output_layer.weight" if model.untie_embeddings_and_output_weights else EMBEDDING
-    depths = 0 if mtp_has_own_tables(model) else model.mtp_num_layers or 0
-    return {
-        f"{_their_modules(family, model, f'mtp.layers.{depth}.{module}', base)[0]}.weight": key
-        for depth in range(depths)
-        for module, key in (("embedding.word_embeddings", EMBEDDING), ("output_layer", head))
-    }
+    copies = {}
+    for depth in range(model.mtp_num_layers or 0):
+        for module, key in (("embedding.word_embeddings", EMBEDDING), ("output_layer", head)):
+            name = _their_modules(family, model, f"mtp.layers.{depth}.{module}", base)[0]
+            copies[f"{name}.weight"] = key
+    return copies
 
 
 def _their_modules(family: Family, model: Namespace, name: str, base: str) -> list[str]:
+    """The names in transformers of one of Megatron's modules."""
     if name == "output_layer":
         return ["lm_head"]
     name = re.sub(r"mtp_heads\.(\d+)", r"mtp.layers.\1.output_layer", name)
-    if not (match := _IN_LAYER.fullmatch(name)):
+    match = _IN_LAYER.fullmatch(name)
+    if not match:
         return [base + family.outer[name]]
     block, index, inner = match.groups()
-    layer = int(index) + (model.num_layers if block == "mtp" else 0)
+    layer = int(index)
+    if block == "mtp":  # The depths are numbered as further layers.
+        layer += model.num_layers
+    experts = _EXPERT.findall(inner)
     theirs = family.inner[_EXPERT.sub("{}", inner)].split()
-    return [
-        f"{base}{family.layers}.{layer}.{each.format(*_EXPERT.findall(inner))}" for each in theirs
-    ]
+    return [f"{base}{family.layers}.{layer}.{each.format(*experts)}" for each in theirs]
 
 
 def disagreements(

@@ -1,4 +1,7 @@
-"""The tokenizer's way into a checkpoint, and out of one in transformers' format."""
+"""Copies a tokenizer into an imported checkpoint, and exports one in transformers' format.
+
+An exported tokenizer is kept only if transformers gives the same ids with it on a sample text.
+"""
 
 import shutil
 import tempfile
@@ -33,10 +36,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
-    for path in (path for pattern in FILES for path in source.glob(pattern)):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
+    for pattern in FILES:
+        for path in source.glob(pattern):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def export_tokenizer(tokenizer: Tokenizer, args: Namespace, target: Path) -> str | None:
@@ -59,18 +63,20 @@ def export_tokenizer(tokenizer: Tokenizer, args: Namespace, target: Path) -> str
 
 
 def _write(tokenizer: Tokenizer, args: Namespace, folder: Path) -> None:
-    inner, source = tokenizer.inner, Path(args.tokenizer_model or args.vocab_file)
+    """Write transformers' files for a tokenizer, by the most faithful way that its kind has."""
+    inner = tokenizer.inner
+    source = Path(args.tokenizer_model or args.vocab_file)
     library: Any = getattr(getattr(inner, "_tokenizer", None), "tokenizer", None)
     is_unchanged = not getattr(args, "tokenizer_special_tokens", None)
     if source.is_dir() and (source / "tokenizer_config.json").exists() and is_unchanged:
         copy_tokenizer(source, folder)
-    elif hasattr(library, "save_pretrained"):
+    elif hasattr(library, "save_pretrained"):  # One of transformers' own.
         library.save_pretrained(folder)
-    elif hasattr(library, "serialized_model_proto"):
+    elif hasattr(library, "serialized_model_proto"):  # SentencePiece.
         (folder / "tokenizer.model").write_bytes(library.serialized_model_proto())
         settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "legacy": False}
         write_json(folder / "tokenizer_config.json", settings)
-    elif hasattr(inner, "special_ids"):
+    elif hasattr(inner, "special_ids"):  # One of ours, on tokenizers or tiktoken.
         backend = inner._backend if hasattr(inner, "_backend") else _from_tiktoken(inner)
         eos = None if tokenizer.eod is None else backend.id_to_token(tokenizer.eod)
         fast = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos)
@@ -80,7 +86,8 @@ def _write(tokenizer: Tokenizer, args: Namespace, folder: Path) -> None:
 
 
 def _from_tiktoken(inner: Any) -> Any:
-    path, pattern = inner.unique_identifiers["tokenizer_path"], inner._encoding._pat_str
+    path = inner.unique_identifiers["tokenizer_path"]
+    pattern = inner._encoding._pat_str
     backend = TikTokenConverter(
         path, pattern, extra_special_tokens=[*inner.special_ids]
     ).converted()

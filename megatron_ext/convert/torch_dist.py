@@ -1,4 +1,4 @@
-"""A `torch_dist` checkpoint, one weight at a time.
+"""Reads and writes a `torch_dist` checkpoint, one weight at a time.
 
 Upstream's loader and saver want a process group and the whole state at once. These go by the
 index of `torch.distributed.checkpoint`, in which each chunk is one `torch.save`.
@@ -7,6 +7,7 @@ index of `torch.distributed.checkpoint`, in which each chunk is one `torch.save`
 import io
 import itertools
 import pickle
+import secrets
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch import Size, Tensor
 from torch.distributed.checkpoint import FileSystemReader, metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from megatron_ext.checkpoints.folders import MANIFEST, TRACKER, Manifest
 from megatron_ext.convert.keys import Place, key_template, place_of
 from megatron_ext.errors import UsageError
 
@@ -31,7 +33,7 @@ class Weights(Protocol):
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Of all weights, by the keys that `keys.py` describes."""
+        """The shapes of all weights, by the keys that `keys.py` describes."""
 
     def __getitem__(self, key: str) -> Tensor:
         """The whole weight, in its stored dtype."""
@@ -41,7 +43,8 @@ class CheckpointReader:
     """The `Weights` in one step's folder, whichever layout wrote them."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._index = folder, FileSystemReader(folder).read_metadata()
+        self._folder = folder
+        self._index = FileSystemReader(folder).read_metadata()
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._chunks: dict[str, list[tuple[Place, metadata.ChunkStorageMetadata]]] = {}
         for name, stored in self._index.state_dict_metadata.items():
@@ -50,6 +53,7 @@ class CheckpointReader:
                 self._add(name, stored)
 
     def _add(self, name: str, stored: metadata.TensorStorageMetadata) -> None:
+        """Note which chunks of a stored tensor hold a part of each layer's or expert's weight."""
         template = key_template(name)
         axes = template.count("{}")
         for chunk in stored.chunks:
@@ -60,16 +64,18 @@ class CheckpointReader:
                 self._chunks.setdefault(key, []).append((Place(name, index), chunk))
 
     def __getitem__(self, key: str) -> Tensor:
+        shape = self.shapes[key]
         whole = None
         for place, chunk in self._chunks[key]:
+            # A chunk's leading axes are layers and experts. The others are the weight's own.
             axes = len(place.index)
-            within = tuple(
-                at - start for at, start in zip(place.index, chunk.offsets, strict=False)
-            )
-            piece = self._load(place.name, chunk).reshape(chunk.sizes)[within]
-            if piece.shape == self.shapes[key]:
+            starts = zip(place.index, chunk.offsets[:axes], strict=True)
+            index_in_chunk = tuple(index - start for index, start in starts)
+            piece = self._load(place.name, chunk).reshape(chunk.sizes)[index_in_chunk]
+            if piece.shape == shape:
                 return piece
-            whole = piece.new_empty(self.shapes[key]) if whole is None else whole
+            if whole is None:
+                whole = piece.new_empty(shape)
             spans = zip(chunk.offsets[axes:], piece.shape, strict=True)
             whole[tuple(slice(start, start + size) for start, size in spans)] = piece
         assert whole is not None
@@ -93,7 +99,8 @@ class CheckpointWriter:
     """Writes a checkpoint without training state, which Megatron calls a release."""
 
     def __init__(self, root: Path, args: Namespace) -> None:
-        self.folder, self._args = root / "release", args
+        self.folder = root / "release"
+        self._args = args
         self.folder.mkdir()
         self._index = metadata.Metadata({}, planner_data={}, storage_data={})
         self._bytes = 0
@@ -119,6 +126,7 @@ class CheckpointWriter:
             self._add_object(f"{attention}._extra_state", place, None)
 
     def finish(self) -> None:
+        """Write the index and the manifest. Any other file must be in the folder by now."""
         common = {
             "args": self._args,
             "checkpoint_version": 3.1,
@@ -128,7 +136,11 @@ class CheckpointWriter:
         self._add_object("common_state", Place(""), common)
         (self.folder / ".metadata").write_bytes(pickle.dumps(self._index))
         save_config(CheckpointingConfig("torch_dist", 1), str(self.folder))
-        self.folder.with_name("latest_checkpointed_iteration.txt").write_text("release")
+        # The manifest's sizes tell a copy that was cut short from a whole one.
+        sizes = {path.name: path.stat().st_size for path in sorted(self.folder.iterdir())}
+        manifest = Manifest(run=secrets.token_hex(8), sizes=sizes, validation={})
+        (self.folder / MANIFEST).write_bytes(manifest.to_bytes())
+        self.folder.with_name(TRACKER).write_text("release")
 
     def _add_object(self, name: str, place: Place, value: Any) -> None:
         name = ShardedObject(name, None, place.stack or (1,), place.index or (0,)).unique_key

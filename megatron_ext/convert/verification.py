@@ -1,4 +1,7 @@
-"""`--verify`: a checkpoint's logits, held against those of transformers."""
+"""`--verify`: compares a checkpoint's logits with those of transformers.
+
+Matching shapes prove little: a wrong RoPE base or order of heads shows only in the logits.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +13,12 @@ import transformers
 from megatron_ext.convert.hf_config import load_json
 from megatron_ext.inference.loading import open_checkpoint
 
-_BATCH, _LENGTH = 2, 128
+_BATCH = 2
+_LENGTH = 128
 
 
 def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> float:
-    """The largest, in fp32, on seeded random tokens. The two models are loaded in turn."""
+    """The largest difference, in fp32, on seeded random tokens. The models are loaded in turn."""
     # transformers' own reader stumbles over a byte-order mark, which the import has accepted.
     config = transformers.AutoConfig.for_model(**load_json(hf_folder / "config.json"))
     with torch.no_grad(), _without_load_report():
@@ -36,7 +40,7 @@ def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> flo
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """It lists each tensor of the MTP depths as unexpected. Other gaps show in the logits."""
+    """Hide transformers' list of the MTP depths' tensors. Real gaps show in the logits."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from megatron_ext.checkpoints.folders import MANIFEST, read_manifest
 from megatron_ext.cli import main
 from megatron_ext.convert import keys, verification
 from megatron_ext.inference.options import PromptOptions
@@ -122,6 +123,15 @@ def test_no_folder_is_overwritten_or_left_half_written(llama, tmp_path, refusal)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "llama"]
 
 
+def test_an_import_lists_its_files_and_opens_without_the_list(llama, tmp_path):
+    main(["import-hf", str(llama), str(tmp_path / "in")])
+    release = tmp_path / "in" / "release"
+    sizes = read_manifest(release).sizes
+    (release / MANIFEST).unlink()
+    assert sizes == {path.name: path.stat().st_size for path in release.iterdir()}
+    assert verification.logit_difference(tmp_path / "in", llama) < 1e-4
+
+
 def test_verify_fails_on_other_logits(llama, tmp_path):
     main(["import-hf", str(llama), f"{tmp_path}/in"])
     edit_config(llama, rms_norm_eps=0.1)
@@ -143,3 +153,21 @@ def test_the_names_and_masks_of_the_first_gpt2_files_come_back(tmp_path):
 def test_both_names_of_the_norm_before_experts_are_one_key():
     fused = keys.key_template("decoder.layers.mlp.linear_fc1.layer_norm_weight")
     assert fused == keys.key_template("decoder.layers.pre_mlp_layernorm.weight")
+
+
+def test_a_revision_is_taken_from_the_hubs_cache_but_not_from_a_folder(
+    tmp_path, monkeypatch, refusal
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--maker--model"
+    (repository / "refs").mkdir(parents=True)
+    snapshots = {}
+    for branch, commit, case in (("main", "a" * 40, "llama"), ("older", "b" * 40, "gpt2")):
+        (repository / "refs" / branch).write_text(commit)
+        snapshots[branch] = save_model(case, repository / "snapshots" / commit)
+
+    main(f"import-hf maker/model {tmp_path}/in --revision older".split())
+    main(f"export-hf {tmp_path}/in {tmp_path}/out".split())
+    assert tensors_in(tmp_path / "out") == tensors_in(snapshots["older"])
+    assert "is a folder" in refusal(f"import-hf {snapshots['main']} {tmp_path}/b --revision older")

@@ -1,4 +1,8 @@
-"""The rule for rotary positions and the ways of stretching them."""
+"""The rule for rotary positions (RoPE), with linear, Llama 3 and YaRN scaling.
+
+Megatron has fewer settings than transformers, and other ones for latent attention. A setting that
+it cannot follow is refused, since the model would load and give other logits.
+"""
 
 from argparse import Namespace
 from typing import Any
@@ -23,56 +27,67 @@ _YARN_DESTS = {
 
 
 def _read(config: Any) -> Values:
-    left = {key: value for key, value in config.rope_parameters.items() if value is not None}
-    left.pop("type", None)  # The older name of rope_type.
-    kind, latent = left.pop("rope_type"), hasattr(config, "kv_lora_rank")
-    values = {"position_embedding_type": "rope", "rotary_base": _whole(left, "rope_theta")}
+    # Each setting is popped once it is used. The rest must equal Megatron's constants.
+    unread = {key: value for key, value in config.rope_parameters.items() if value is not None}
+    unread.pop("type", None)  # The older name of rope_type.
+    kind = unread.pop("rope_type")
+    latent = hasattr(config, "kv_lora_rank")
+    values = {"position_embedding_type": "rope", "rotary_base": _pop_integer(unread, "rope_theta")}
     constants: Values = {"partial_rotary_factor": 1}
     if kind == "default":
-        values |= {"rope_type": "rope"} if latent else {}
+        if latent:
+            values["rope_type"] = "rope"
     elif kind == "yarn" and latent:
-        length = left.pop("original_max_position_embeddings")
-        values |= _yarn(left, latent) | {"original_max_position_embeddings": length}
+        length = unread.pop("original_max_position_embeddings")
+        values |= _pop_yarn(unread, latent) | {"original_max_position_embeddings": length}
         values["rope_type"] = "yarn"
         constants |= _LATENT_YARN
     elif kind == "yarn":
-        values |= _yarn(left, latent) | {"position_embedding_type": "yarn"}
-        values |= {dest: left.pop(key, None) for key, dest in _YARN_DESTS.items()}
+        values |= _pop_yarn(unread, latent) | {"position_embedding_type": "yarn"}
+        values |= {dest: unread.pop(key, None) for key, dest in _YARN_DESTS.items()}
     elif kind == "llama3" and not latent:
-        values |= {"use_rope_scaling": True, "rope_scaling_factor": left.pop("factor")}
+        values |= {"use_rope_scaling": True, "rope_scaling_factor": unread.pop("factor")}
         constants |= _LLAMA3
     elif kind == "linear" and not latent:
-        values["rotary_seq_len_interpolation_factor"] = _whole(left, "factor")
+        values["rotary_seq_len_interpolation_factor"] = _pop_integer(unread, "factor")
     else:
         raise refusal("rope_type", kind, "Megatron has no such scaling for this attention")
-    problems = [
-        f"config.json has the RoPE setting {key} = {value!r}, but Megatron "
-        + (f"always uses {constants[key]}." if key in constants else "has no counterpart.")
-        for key, value in left.items()
-        if constants.get(key) != value
-    ]
-    if problems:
-        raise UsageError(*problems)
+    _require_constants(unread, constants)
     return values
 
 
-def _whole(left: Values, key: str) -> int:
-    if (value := left.pop(key)) != int(value):
+def _require_constants(unread: Values, constants: Values) -> None:
+    problems = []
+    for key, value in unread.items():
+        if constants.get(key) != value:
+            reason = f"always uses {constants[key]}" if key in constants else "has no counterpart"
+            problems.append(
+                f"config.json has the RoPE setting {key} = {value!r}, but Megatron {reason}."
+            )
+    if problems:
+        raise UsageError(*problems)
+
+
+def _pop_integer(unread: Values, key: str) -> int:
+    value = unread.pop(key)
+    if value != int(value):
         raise refusal(key, value, "Megatron takes a whole number")
     return int(value)
 
 
-def _yarn(left: Values, latent: bool) -> Values:
-    mscale, all_dim = left.pop("mscale", None), left.pop("mscale_all_dim", None)
+def _pop_yarn(unread: Values, latent: bool) -> Values:
+    mscale = unread.pop("mscale", None)
+    all_dim = unread.pop("mscale_all_dim", None)
     if latent and all_dim and not mscale:
         raise refusal("mscale_all_dim", all_dim, "Megatron needs an mscale beside it")
     if not (mscale and all_dim):  # transformers reads the two only as a pair.
         mscale, all_dim = 1.0, 0.0
-    factor = float(left.pop("factor"))
+    factor = float(unread.pop("factor"))
     return {"rotary_scaling_factor": factor, "mscale": mscale, "mscale_all_dim": all_dim}
 
 
 def _scaling(model: Namespace) -> Values | None:
+    """The `rope_scaling` of config.json."""
     yarn = {"rope_type": "yarn", "type": "yarn", "factor": float(model.rotary_scaling_factor)}
     if model.mscale_all_dim:
         yarn |= {"mscale": float(model.mscale), "mscale_all_dim": float(model.mscale_all_dim)}
