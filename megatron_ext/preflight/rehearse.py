@@ -2,11 +2,9 @@
 
 import multiprocessing
 import tempfile
-import time
 from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.errors import UsageError
 from megatron_ext.files.metrics import read_metrics, series
+from megatron_ext.launch.local import run_ranks
 from megatron_ext.preflight import rehearsal_rank
 from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
 from megatron_ext.preflight.toy import SAVED_STEP, STEPS, Toy
@@ -128,29 +127,24 @@ def _phases(toy: Toy, report: Rehearsal) -> Iterator[tuple[str, dict[str, Any]]]
 
 
 def _run(words: list[str], processes: int, folder: Path) -> str | None:
-    """Returns the end of a failed rank's log."""
+    """Run one phase. Returns the end of a failed rank's log, or `None` if all succeeded."""
     folder.mkdir()
+    # The fork server imports Megatron once, for all ranks of all phases.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([rehearsal_rank.__name__, *rehearsal_rank.IMPORTED_LATE])
     words = [*words, f"--dist-url=file://{folder}/store"]
-    logs = {
-        context.Process(target=rehearsal_rank.run_rank, args=(rank, words, log), daemon=True): log
-        for rank, log in enumerate(folder / f"{rank}.log" for rank in range(processes))
-    }
-    deadline, running = time.monotonic() + _PATIENCE_SECONDS, list(logs)
+    logs = [folder / f"{rank}.log" for rank in range(processes)]
+    ranks = [
+        context.Process(
+            target=rehearsal_rank.run_rank, args=(rank, processes, words, log), daemon=True
+        )
+        for rank, log in enumerate(logs)
+    ]
     try:
-        for process in running:
-            process.start()
-        while running:
-            if not wait([process.sentinel for process in running], deadline - time.monotonic()):
-                return f"it did not end within {_PATIENCE_SECONDS} s."
-            for process in [each for each in running if not each.is_alive()]:
-                if process.exitcode:
-                    lines = logs[process].read_text(errors="replace").splitlines()
-                    return "\n".join(lines[-25:]) or f"a rank ended with {process.exitcode}."
-                running.remove(process)
+        failed = run_ranks(ranks, _PATIENCE_SECONDS)
+    except TimeoutError:
+        return f"it did not end within {_PATIENCE_SECONDS} s."
+    if failed is None:
         return None
-    finally:
-        for process in filter(lambda each: each.is_alive(), logs):
-            process.kill()
-            process.join()
+    lines = logs[failed].read_text(errors="replace").splitlines()
+    return "\n".join(lines[-25:]) or f"a rank ended with {ranks[failed].exitcode}."

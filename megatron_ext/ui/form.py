@@ -1,4 +1,8 @@
-"""The form's fields, which are flags of the parser, and the command that they make."""
+"""The page's form: which flags have a field, what each shows, and the command that they make.
+
+A field's type, choices, help and default all come from the parser, so the form cannot drift from
+the command line.
+"""
 
 import functools
 import json
@@ -13,7 +17,7 @@ from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.settings import TYPED
 from megatron_ext.errors import UsageError
 
-# By section, the dests that have a field.
+# The dests that have a field, by section.
 SECTIONS = {
     "data": "data_path tokenizer_type tokenizer_model split sft pretrained_checkpoint",
     "layout": """
@@ -30,6 +34,7 @@ FIELDS = [dest for dests in SECTIONS.values() for dest in dests.split()]
 _FSDP = "--use-megatron-fsdp --data-parallel-sharding-strategy "
 _OFFLOAD = " --optimizer-cpu-offload --use-precision-aware-optimizer"
 AS_IN_RECIPE = "recipe"
+# The flags behind each of DeepSpeed's names for a way of sharding.
 SHARDING = {
     AS_IN_RECIPE: "",
     "zero0": "",
@@ -54,41 +59,47 @@ def action_of(dest: str) -> Action:
 
 def defaults(recipe: str) -> dict[str, str | bool]:
     """What each field shows: the recipe's value, or else the parser's."""
-    args = recipe_command(recipe).args
-    shown: dict[str, str | bool] = {}
-    for dest in FIELDS:
-        value = getattr(args, dest)
-        if action_of(dest).nargs == 0:
-            shown[dest] = bool(value)
-        else:
-            shown[dest] = (
-                shlex.join(value)
-                if isinstance(value, list)
-                else str("" if value is None else value)
-            )
-    if not recipe_command(recipe).given("world_size"):
+    command = recipe_command(recipe)
+    shown = {dest: _as_shown(dest, getattr(command.args, dest)) for dest in FIELDS}
+    if not command.given("world_size"):
         shown["world_size"] = ""  # The smallest that the layout allows, which need not be 1.
     return shown
 
 
+def _as_shown(dest: str, value: Any) -> str | bool:
+    if action_of(dest).nargs == 0:
+        return bool(value)
+    if isinstance(value, list):
+        return shlex.join(value)
+    return "" if value is None else str(value)
+
+
 def words_of(recipe: str, values: Mapping[str, Any], sharding: str, extra: str) -> list[str]:
-    """Only what differs from the recipe becomes a flag."""
-    shown, words = defaults(recipe), list[str]()
-    more, unset = _extras(extra)
-    unset += _SHARDED_BY_RECIPE if sharding == "zero0" else ()
+    """The command line of a filled-in form. Only what differs from the recipe becomes a flag."""
+    shown = defaults(recipe)
+    extra_words, unset = _extra_parameters(extra)
+    if sharding == "zero0":
+        unset += _SHARDED_BY_RECIPE
+    words = []
     for dest in FIELDS:
-        action, value = action_of(dest), values[dest]
-        flag, value = action.option_strings[0], value.strip() if isinstance(value, str) else value
+        value = values[dest]
+        if isinstance(value, str):
+            value = value.strip()
         if shown[dest] is True and not value:
             unset.append(dest)
-        if not value or value == shown[dest]:
-            continue
-        if action.nargs == 0:
-            words.append(flag)
-        else:
-            words += [f"{flag}={value}"] if action.nargs is None else [flag, *_split(value, flag)]
-    words += SHARDING[sharding].split() + more
+        if value and value != shown[dest]:
+            words += _field_words(action_of(dest), value)
+    words += SHARDING[sharding].split() + extra_words
     return _recipe_words(recipe, words, unset) + words
+
+
+def _field_words(action: Action, value: Any) -> list[str]:
+    flag = action.option_strings[0]
+    if action.nargs == 0:
+        return [flag]
+    if action.nargs is None:
+        return [f"{flag}={value}"]  # With =, a value that starts with a dash stays a value.
+    return [flag, *_split(value, flag)]
 
 
 def _recipe_words(recipe: str, typed: list[str], unset: list[str]) -> list[str]:
@@ -103,13 +114,14 @@ def _recipe_words(recipe: str, typed: list[str], unset: list[str]) -> list[str]:
 
 
 def _split(text: str, field: str) -> list[str]:
+    """Split as a shell would, so that a command pasted with its backslashes works."""
     try:
         return shlex.split(text.replace("\\\n", " "))
     except ValueError as error:
         raise UsageError(f"{field}: {str(error).lower()}.") from error
 
 
-def _extras(text: str) -> tuple[list[str], list[str]]:
+def _extra_parameters(text: str) -> tuple[list[str], list[str]]:
     """The words of typed flags or of a JSON object, and the dests that false or null unsets."""
     if not text.lstrip().startswith("{"):
         return _split(text, "extra parameters"), []
@@ -117,12 +129,15 @@ def _extras(text: str) -> tuple[list[str], list[str]]:
         given = json.loads(text)
     except ValueError as error:
         raise UsageError(f"extra parameters: not JSON ({error}).") from error
-    command, words, unset = recipe_command("tiny"), list[str](), list[str]()
+    command = recipe_command("tiny")
+    words: list[str] = []
+    unset: list[str] = []
     for name, value in given.items():
         flag = "--" + name.lstrip("-").replace("_", "-")
         dest = flag[2:].replace("-", "_")
-        if isinstance(value, bool) and (named := command.setting_for(dest, value)):
-            words += named.words
+        switch = command.setting_for(dest, value) if isinstance(value, bool) else None
+        if switch:
+            words += switch.words
         elif value is True:
             words.append(flag)
         elif value is False or value is None:

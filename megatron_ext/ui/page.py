@@ -1,8 +1,13 @@
-"""The page: its components, and what each event does. Users' text is only ever shown as text."""
+"""The web page: its Gradio components, and what each event does.
+
+Its three tabs set a run up, watch runs, and try a prompt on a checkpoint. Users' text is only ever
+shown as text, never as HTML or Markdown.
+"""
 
 import html
 import re
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +23,16 @@ from megatron_ext.ui.preview import Preview, Previewer
 from megatron_ext.ui.texts import LANGUAGES, say
 
 _FIRST_RECIPE = "tiny"
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _MOST_POINTS = 2000
 _FOLLOW_THE_LOG = "() => document.querySelector('#log textarea')?.scrollBy(0, 1e9)"
 
 
 class Page:
     def __init__(self, root: Path, previewer: Previewer) -> None:
-        self.root, self.previewer = root, previewer
-        self.worded: dict[Any, str] = {}
+        self.root = root
+        self.previewer = previewer
+        self.translated: dict[Any, str] = {}
         """The components that change with the language, and their keys in `TEXTS`."""
         self.fields: dict[str, Any] = {}
         with gr.Blocks(
@@ -50,13 +56,16 @@ class Page:
             self._connect()
 
     def _add(self, kind: Any, key: str, **options: Any) -> Any:
-        component = kind(**{_wording(kind): say(key)}, **options)
-        self.worded[component] = key
+        """Make a component whose label follows the language."""
+        component = kind(**{_text_property(kind): say(key)}, **options)
+        self.translated[component] = key
         return component
 
     def _output(self, key: str, lines: int, **options: Any) -> Any:
+        """Make a read-only text box with a button to copy it."""
         style = {"elem_id": key, "elem_classes": "fixed", "buttons": ["copy"], "interactive": False}
-        return self._add(gr.Textbox, key, lines=lines, **style, **{"max_lines": 30} | options)
+        options.setdefault("max_lines", 30)
+        return self._add(gr.Textbox, key, lines=lines, **style, **options)
 
     def _form(self) -> None:
         recipes = [name for name in recipe_names() if not name.startswith("ptune")]
@@ -71,15 +80,14 @@ class Page:
                     self.extra = self._add(gr.Textbox, "extra", lines=2)
 
     def _field(self, dest: str) -> Any:
-        action, value = form.action_of(dest), form.defaults(_FIRST_RECIPE)[dest]
-        sentence = re.split(r"(?<=[a-z]{2}\.)\s", " ".join((action.help or "").split()))[0]
-        shown = html.escape(textwrap.shorten(sentence, 70, placeholder="..."))
+        """Make the checkbox, dropdown or text box of one flag."""
+        action = form.action_of(dest)
         options = {
-            "value": value,
-            "info": f"`{action.option_strings[0]}` {shown}",
+            "value": form.defaults(_FIRST_RECIPE)[dest],
+            "info": f"`{action.option_strings[0]}` {_short_help(action.help or '')}",
             "min_width": 210,
+            "elem_classes": "field",
         }
-        options["elem_classes"] = "field"
         if action.nargs == 0:
             return self._add(gr.Checkbox, dest, **options)
         if action.choices:
@@ -118,25 +126,32 @@ class Page:
         self.continuation = self._output("continuation", 6)
 
     def _connect(self) -> None:
-        fields, watched = list(self.fields.values()), [self.state, self.loss, self.log]
+        """Tie each event to its handler, its inputs and its outputs."""
+        self.language.change(self._translate, self.language, list(self.translated))
+
+        fields = list(self.fields.values())
         given = {self.recipe, self.sharding, self.extra, self.language, *fields}
-        self.language.change(self._reword, self.language, list(self.worded))
         self.recipe.change(lambda name: list(form.defaults(name).values()), self.recipe, fields)
         self.check.click(self._check, given | {self.gpu_memory, self.skip_files}, self.previews)
         self.start.click(self._start, given, [self.previews[0], self.run, self.tabs])
+
         self.stop.click(self._stop, self.run)
         self.blocks.load(self._run_choices, outputs=self.run)
         self.run.change(self._checkpoint_of, self.run, self.checkpoint)
-        looks = [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, self.run.change]
-        gr.on(looks, self._watch, [self.run, self.language], watched, show_progress="hidden")
+        polls = [gr.Timer(_POLL_SECONDS).tick, self.run.change]
+        watched = [self.state, self.loss, self.log]
+        gr.on(polls, self._watch, [self.run, self.language], watched, show_progress="hidden")
         self.log.change(None, js=_FOLLOW_THE_LOG)
-        asked = [self.checkpoint, self.prompt, self.new_tokens]
-        self.generate.click(runs.continuation, asked, self.continuation)
 
-    def _reword(self, language: str) -> list[Any]:
-        worded = self.worded.items()
-        changes: list[Any] = [{_wording(type(each)): say(key, language)} for each, key in worded]
-        return [gr.update(**change) for change in changes]
+        request = [self.checkpoint, self.prompt, self.new_tokens]
+        self.generate.click(runs.continuation, request, self.continuation)
+
+    def _translate(self, language: str) -> list[Any]:
+        updates = []
+        for component, key in self.translated.items():
+            change: dict[str, Any] = {_text_property(type(component)): say(key, language)}
+            updates.append(gr.update(**change))
+        return updates
 
     def _words(self, given: dict[Any, Any]) -> list[str]:
         values = {dest: given[field] for dest, field in self.fields.items()}
@@ -157,17 +172,16 @@ class Page:
     def _start(self, given: dict[Any, Any]) -> list[Any]:
         try:
             words = self._words(given)
-            here = [] if devices.gpu_count() else ["--device=cpu"]
-            found = self.previewer(here + words, False, None)
+            device = [] if devices.gpu_count() else ["--device=cpu"]
+            found = self.previewer(device + words, False, None)
         except UsageError as error:
             found = Preview(list(error.problems), [])
         found.errors += runs.too_many(found.processes)
         findings = _findings(found, given[self.language])
         if found.errors:
             return [findings, gr.skip(), gr.skip()]
-        run = runs.start_run(
-            self.root, here + words, found.processes, read_command(words).args.save
-        )
+        save = read_command(words).args.save
+        run = runs.start_run(self.root, device + words, found.processes, save)
         return [findings, self._run_choices(run.folder.name), gr.Tabs(selected="runs")]
 
     def _run_choices(self, chosen: str | None = None) -> Any:
@@ -175,24 +189,40 @@ class Page:
         return gr.update(choices=names, value=chosen or next(iter(names), None))
 
     def _stop(self, name: str) -> None:
-        if run := runs.find_runs(self.root).get(name):
-            run.stop()
+        run = runs.find_runs(self.root).get(name)
+        if run:
+            with suppress(UsageError):  # The run's state says what is wrong.
+                run.stop()
 
     def _checkpoint_of(self, name: str) -> Any:
         run = runs.find_runs(self.root).get(name)
-        return run.checkpoints if run else gr.skip()
+        if run:
+            with suppress(UsageError):
+                return run.checkpoints
+        return gr.skip()
 
     def _watch(self, name: str, language: str) -> Any:
-        if not (run := runs.find_runs(self.root).get(name)):
+        """The chosen run's state, loss plot and log."""
+        run = runs.find_runs(self.root).get(name)
+        if not run:
             return gr.skip()
+        try:
+            state = say(run.state, language)
+        except UsageError as error:
+            state = str(error)
         points = run.losses()
-        frame = pd.DataFrame(
-            points[:: 1 + len(points) // _MOST_POINTS], columns=["step", "loss", "split"]
-        )
-        return say(run.state, language), frame if points else None, run.log()
+        stride = 1 + len(points) // _MOST_POINTS
+        frame = pd.DataFrame(points[::stride], columns=["step", "loss", "split"])
+        return state, frame if points else None, run.log()
 
 
-def _wording(kind: Any) -> str:
+def _short_help(text: str) -> str:
+    """The first sentence of a flag's help, cut to fit under its field."""
+    sentence = re.split(r"(?<=[a-z]{2}\.)\s", " ".join(text.split()))[0]
+    return html.escape(textwrap.shorten(sentence, 70, placeholder="..."))
+
+
+def _text_property(kind: Any) -> str:
     return "value" if kind is gr.Button else "label"
 
 

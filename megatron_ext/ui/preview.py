@@ -1,4 +1,7 @@
-"""What the page shows of a command before it starts."""
+"""What the page shows of a command before it starts: findings, a memory plan, and launch scripts.
+
+It is what `check` and `plan` print, worked out in a helper process.
+"""
 
 import math
 import multiprocessing
@@ -24,6 +27,7 @@ class Preview:
 
 
 def _preview(words: list[str], skip_files: bool, gpu_memory_gb: str | None) -> Preview:
+    # This runs in the helper process, which must set Megatron up before anything imports it.
     from megatron_ext.compat.imports import import_megatron
 
     import_megatron(["--device=cpu"])
@@ -32,23 +36,34 @@ def _preview(words: list[str], skip_files: bool, gpu_memory_gb: str | None) -> P
     from megatron_ext.preflight.planning.text import plan_lines
 
     try:
-        findings = check([*words, *["--skip-files"] * skip_files])
+        findings = check([*words, "--skip-files"] if skip_files else words)
     except SystemExit:
         return Preview(["--help is for the command line."], [])
-    size, text = findings.world_size or 1, ""
+    plan_text = ""
     if gpu_memory_gb is not None:
         try:
-            text = "\n".join(plan_lines(plan([*words, f"--gpu-memory-gb={gpu_memory_gb}"])[0]))
+            planned = plan([*words, f"--gpu-memory-gb={gpu_memory_gb}"])[0]
+            plan_text = "\n".join(plan_lines(planned))
         except UsageError as error:
-            text = "" if findings.errors else str(error)
+            if not findings.errors:  # Otherwise it would only repeat them.
+                plan_text = str(error)
     if findings.errors:
-        return Preview(findings.errors, findings.notices, plan=text)
+        return Preview(findings.errors, findings.notices, plan=plan_text)
+    world_size = findings.world_size or 1
     flags = shlex.join(shlex.split(findings.command or "")[1:])
-    texts = _torchrun(flags, size), findings.config or "", _slurm(flags, size)
-    return Preview([], findings.notices, size, text, *texts)
+    return Preview(
+        errors=[],
+        notices=findings.notices,
+        processes=world_size,
+        plan=plan_text,
+        command=_torchrun(flags, world_size),
+        config=findings.config or "",
+        slurm=_slurm(flags, world_size),
+    )
 
 
 def _per_node(size: int) -> int:
+    """The most ranks on a node that leave all nodes with equally many."""
     return size if size <= _GPUS_PER_NODE else math.gcd(size, _GPUS_PER_NODE)
 
 
@@ -56,8 +71,10 @@ def _torchrun(flags: str, size: int) -> str:
     if size == 1:
         return f"megatron-ext train {flags}"
     nodes = size // _per_node(size)
-    meeting = f' --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR"' * (nodes > 1)
-    return f"torchrun --nproc-per-node {_per_node(size)}{meeting} -m megatron_ext train {flags}"
+    launcher = f"torchrun --nproc-per-node {_per_node(size)}"
+    if nodes > 1:
+        launcher += f' --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR"'
+    return f"{launcher} -m megatron_ext train {flags}"
 
 
 def _slurm(flags: str, size: int) -> str:
@@ -72,7 +89,7 @@ srun megatron-ext train {flags}{saving} --auto-resume --exit-signal-handler
 
 
 class Previewer:
-    """Judging a command patches Megatron and the environment, so it has a process of its own."""
+    """Checking a command patches Megatron and the environment, so it has a process of its own."""
 
     def __init__(self) -> None:
         self._start()

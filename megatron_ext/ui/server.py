@@ -1,4 +1,8 @@
-"""Serves the page, to this machine alone unless it has a password."""
+"""Serves the page, to this machine alone unless it has a password.
+
+Whoever reaches the page can start programs as this user. So it gets no public link, and it loads
+nothing from the web.
+"""
 
 import secrets
 from pathlib import Path
@@ -21,14 +25,6 @@ _STYLE = """
 
 
 def serve(host: str, port: int, root: Path, password: str | None) -> None:
-    access: dict[str, Any]
-    if password:
-        access = {
-            "auth": lambda _, given: secrets.compare_digest(given.encode(), password.encode())
-        }
-    else:  # Another site's name can be made to resolve to this machine.
-        names = Middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost", "127.0.0.1"])
-        access = {"app_kwargs": {"middleware": [names]}}
     blocks = Page(root, Previewer()).blocks
     try:
         blocks.launch(
@@ -44,9 +40,18 @@ def serve(host: str, port: int, root: Path, password: str | None) -> None:
             css=_STYLE,
             quiet=True,
             prevent_thread_lock=True,
-            **access,
+            **_access_control(host, password),
         )
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}. Choose another --port.") from error
     print(f"the page is at http://{host}:{port}. Ctrl-C closes it, and runs go on.", flush=True)
     blocks.block_thread()
+
+
+def _access_control(host: str, password: str | None) -> dict[str, Any]:
+    """The options of Gradio's `launch` that keep others out."""
+    if password:
+        return {"auth": lambda _, given: secrets.compare_digest(given.encode(), password.encode())}
+    # Another site's name can be made to resolve to this machine.
+    own_names = Middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost", "127.0.0.1"])
+    return {"app_kwargs": {"middleware": [own_names]}}

@@ -9,6 +9,8 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+from megatron_ext.launch.local import kill_ranks, make_local_rank
+
 TIMEOUT_SECONDS = 150
 
 
@@ -21,8 +23,9 @@ def _serve(connection, set_up):
     import_megatron()
     gc.freeze()
     while job := connection.recv():
-        function, arguments, environment = job
-        os.environ.update(environment)
+        function, arguments, rank, size, url = job
+        make_local_rank(rank, size)
+        os.environ["JOB_DIST_URL"] = url
         try:
             connection.send((True, function(*arguments)))
         except BaseException:
@@ -55,9 +58,7 @@ class Ranks:
         self.stop()
 
     def stop(self):
-        for process, _ in self._workers:
-            process.kill()
-            process.join()
+        kill_ranks(process for process, _ in self._workers)
         self._workers = []
 
     def run(self, size, function, *arguments, timeout=TIMEOUT_SECONDS):
@@ -72,14 +73,7 @@ class Ranks:
         connections = [connection for _, connection in self._workers[:size]]
         with tempfile.TemporaryDirectory() as folder:
             for rank, connection in enumerate(connections):
-                environment = {
-                    "RANK": str(rank),
-                    "LOCAL_RANK": str(rank),
-                    "WORLD_SIZE": str(size),
-                    "JOB_DIST_URL": f"file://{folder}/store",
-                    "GLOO_SOCKET_IFNAME": "lo",
-                }
-                connection.send((function, arguments, environment))
+                connection.send((function, arguments, rank, size, f"file://{folder}/store"))
             try:
                 return self._collect(connections, timeout)
             except BaseException:

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from megatron_ext.cli import main
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import form, preview, runs
 from megatron_ext.ui.texts import TEXTS
@@ -84,6 +85,30 @@ def test_a_reused_process_number_is_not_signalled(tmp_path):
     assert runs.Run(tmp_path).state == "failed"
 
 
+def test_a_newer_releases_run_is_not_signalled(tmp_path):
+    (tmp_path / "run.json").write_text('{"version": 2}')
+    with pytest.raises(UsageError, match="newer megatron_ext"):
+        runs.Run(tmp_path).stop()
+
+
 def test_another_address_needs_a_password(refusal, monkeypatch):
     monkeypatch.delenv("MEGATRON_EXT_PASSWORD", raising=False)
     assert "Set a password" in refusal("ui --host 0.0.0.0")
+
+
+def test_the_page_lists_the_runs_in_the_given_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
+    import gradio
+
+    for folder in ("runs/usual", "elsewhere/chosen"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "run.json").write_text("{}")
+    pages = []
+    monkeypatch.setattr(gradio.Blocks, "launch", lambda page, **_: pages.append(page))
+    monkeypatch.setattr(gradio.Blocks, "block_thread", lambda page: None)
+    monkeypatch.chdir(tmp_path)
+    main(["ui", "--runs-dir", "elsewhere"])
+
+    handlers = pages[0].fns.values()
+    (on_load,) = (each for each in handlers if each.targets[0][1] == "load" and not each.inputs)
+    assert on_load.fn()["choices"] == ["chosen"]
