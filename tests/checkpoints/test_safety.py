@@ -259,6 +259,9 @@ def test_the_record_and_its_plot(whole, copy, tmp_path, refusal):
     assert first["tokens"] == 64 and first["mfu"] == first["tflops_per_device"] > 0
     main(["plot", str(copy), str(whole[0]), "--output", f"{tmp_path}/a.png"])
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    main(f"plot --output {tmp_path}/a.svg --runs {copy} {whole[0]}".split())
+    picture = (tmp_path / "a.svg").read_text()
+    assert str(copy) in picture and str(whole[0]) in picture  # In the legend.
     assert "cannot read" in refusal(f"plot {tmp_path}")
 
 

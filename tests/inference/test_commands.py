@@ -110,6 +110,25 @@ def test_only_the_continuation_is_printed(original, capsys):
     assert seeded[0] == seeded[1] != seeded[2]
 
 
+def test_flags_that_change_the_prompt_and_the_choice_of_tokens(original, capsys):
+    def tokens(*flags):
+        command = ("generate", "--load", original[2], "--max-new-tokens", 10, "--json")
+        found = json.loads(run(capsys, *command, "--prompt", PROMPTS[1], *flags))
+        return found["candidates"][0]["tokens"]
+
+    (plain,) = expected_tokens(original, PROMPTS[1])
+    (chat,) = expected_tokens(original, f"[user] {PROMPTS[1]} [assistant]")
+    assert tokens("--chat") == chat != plain
+
+    (repeating,) = expected_tokens(original, PROMPTS[1], repetition_penalty=0.1)
+    (varied,) = expected_tokens(
+        original, PROMPTS[1], repetition_penalty=0.1, no_repeat_ngram_size=2
+    )
+    assert tokens("--repetition-penalty", 0.1, "--no-repeat-ngram-size", 2) == varied
+    (unpenalized,) = expected_tokens(original, PROMPTS[1], no_repeat_ngram_size=2)
+    assert varied not in (repeating, unpenalized)
+
+
 def test_a_file_of_prompts_with_a_stop_string(original, capsys, tmp_path):
     _, tokenizer, folder = original
     whole = tokenizer.decode(expected_tokens(original, PROMPTS[1], min_new_tokens=10)[0])

@@ -82,3 +82,19 @@ def test_a_recipes_vocabulary_is_not_taken_for_another_tokenizers(refusal, tmp_p
     other = f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {tmp_path}/missing.model"
     assert "--vocab-size plans without" in refusal(f"plan --config tiny {other}")
     assert planned(f"--config tiny {other} --vocab-size 1024")["vocabulary_rows"] == 1024
+
+
+@pytest.mark.parametrize(("gpus_per_node", "bytes_per_second"), [(2, 5000), (1, 2000)])
+def test_gradients_travel_at_the_speed_of_their_link(gpus_per_node, bytes_per_second, capsys):
+    """With one layer and one head, two GPUs are two replicas. Their arithmetic takes no time."""
+    flags = f"""
+        --num-layers 1 --hidden-size 8 --num-attention-heads 1 --seq-length 8 --vocab-size 8
+        --max-position-embeddings 8 --micro-batch-size 1 --world-size 2 --bf16 --search
+        --search-results 1 --gpus-per-node {gpus_per_node} --node-bandwidth-gb 5e-6
+        --network-bandwidth-gb 2e-6
+    """
+    main(["plan", "--json", *flags.split()])
+    found = json.loads(capsys.readouterr().out)
+    # Each replica sends half of the fp32 gradients and half of the bf16 weights.
+    expected = found["parameters"] / 2 * (4 + 2) / bytes_per_second
+    assert found["layouts"][0]["seconds_per_step"] == pytest.approx(expected, rel=1e-3)

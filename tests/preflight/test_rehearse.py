@@ -35,10 +35,13 @@ def test_the_toy_talks_to_no_service_and_keeps_the_tokenizers_files(tmp_path):
     assert toy.untried == ["--run-workload-inspector-server"]
 
 
-def test_real_data_is_read_and_left_alone(corpus, tmp_path):
+def test_real_data_is_read_and_left_alone_by_as_few_processes_as_asked(corpus, tmp_path, capsys):
     flags = SOUND.replace("--mock-data --skip-files", f"--data-path {corpus} --split 90,10,0")
-    report, _ = rehearse(shlex.split(f"{flags} --data-cache-path {tmp_path}/cache"))
-    assert not report.failure and len(report.losses) == 4 and not any(tmp_path.iterdir())
+    flags += " --world-size 2 --tensor-model-parallel-size 2 --max-processes 1"
+    main(f"rehearse {flags} --data-cache-path {tmp_path}/cache --json".split())
+    report = json.loads(capsys.readouterr().out)
+    assert report["ok"] and len(report["losses"]) == 4 and not any(tmp_path.iterdir())
+    assert report["processes"] == 1 and "tensor parallelism" in " ".join(report["untried"])
 
 
 @pytest.mark.parametrize("flags", ["--lora-rank 8 --load x --finetune", "--retro-add-retriever"])

@@ -16,6 +16,7 @@ from megatron_ext.features.ptuning.prediction import classifier_of
 from megatron_ext.features.ptuning.report import measure
 from megatron_ext.features.ptuning.rows import Classes, Row, read_rows
 from megatron_ext.inference.loading import open_checkpoint
+from tests.golden.runs import losses_in
 from tests.harness.ranks import dist_url
 
 CLASSES = Classes(["bad", "good"])
@@ -137,6 +138,13 @@ def test_it_learns_keeps_the_best_and_classifies(imported, task, tmp_path, capsy
     assert json.loads((tmp_path / "report.json").read_text())["valid"]["confusion"][2] == [0, 0, 3]
     main(f"classify --load {tmp_path} --text xx yyy zz".split())
     assert capsys.readouterr().out == "ab\nac\nb\n"
+
+    table = tmp_path / "labelled.csv"
+    table.write_text("text,label,truth\nxx,ab,ab\nyyy,b,ac\nzz,ab,b\nzzzz,ac,ab\n")
+    for column, accuracy in (("", 0.25), ("--label-column truth", 0.75)):
+        main(f"classify --load {tmp_path} --input {table} --score --json {column}".split())
+        assert json.loads(capsys.readouterr().out)["accuracy"] == accuracy
+
     assert "not a classifier" in refusal(f"classify --load {base} --text a")
     assert "cannot see tokens after" in refusal(
         f"ptune --load {base} --save s {task} --template 3 3 3"
@@ -148,3 +156,28 @@ def test_the_recipe_on_two_ranks(imported, tmp_path, ranks):
     files = f"--train-file {path} --test-file {path} --save {tmp_path}/run --micro-batch-size 2"
     ranks.run(2, ptune, f"--config ptune-sentiment --load {imported('gpt2')[1]} {files}")
     assert json.loads((tmp_path / "run/report.json").read_text())["test"]["texts"] == 8
+
+
+@pytest.mark.parametrize(("layers", "dropout"), [(3, 0), (1, 0.5)])
+def test_limits_on_rows_and_the_shape_of_the_encoder(layers, dropout, imported, tmp_path):
+    """All rows are alike and nothing is learnt, so only dropout can change the loss."""
+    path = tmp_path / "rows.tsv"
+    path.write_text("x\t0\n" * 12)
+    ptune(
+        f"""
+        --load {imported("gpt2")[1]} --save {tmp_path}/run --classes a b --micro-batch-size 2
+        --train-file {path} --valid-file {path} --test-file {path} --train-epochs 1 --lr 1e-12
+        --max-train-samples 6 --max-valid-samples 5 --max-test-samples 7 --log-interval 1
+        --prompt-encoder-layers {layers} --prompt-encoder-dropout {dropout}
+        """
+    )
+    report = json.loads((tmp_path / "run/report.json").read_text())
+    assert (report["valid"]["texts"], report["test"]["texts"]) == (5, 7)
+
+    losses = list(losses_in(tmp_path / "run/metrics.jsonl").values())
+    assert len(losses) == 3
+    assert (max(losses) - min(losses) > 1e-5) == bool(dropout)
+
+    names = CheckpointReader(tmp_path / "run/iter_0000003").shapes
+    directions = [name for name in names if ".lstm.weight_ih_" in name]
+    assert len(directions) == 2 * layers

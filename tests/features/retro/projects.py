@@ -24,6 +24,13 @@ def write_stories(prefix, stories, seed=0):
     return write_documents(prefix, ([*story, EOD] for story in random.permutation(told)))
 
 
+def documents_of(prefix):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    dataset = IndexedDataset(prefix)
+    return [document.tolist() for document in dataset[:]]
+
+
 def save_embedder(folder):
     import tokenizers
     import transformers

@@ -1,16 +1,19 @@
 import json
+import math
 import shutil
 from contextlib import suppress
 
 import h5py
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from megatron_ext.features.retro.project import read_project
 from megatron_ext.features.retro.store import blocks
 from megatron_ext.features.retro.store.database import Database
 from megatron_ext.features.retro.store.index import choose_index, new_index, open_index
-from tests.features.retro.projects import EOD, build, build_words
+from tests.features.retro.projects import EOD, build, build_words, documents_of
 from tests.harness.corpora import write_documents
 
 IVF = "--retro-block-size 150 --retro-index-str IVF8,SQ8 --retro-query-nprobe 2"
@@ -19,13 +22,6 @@ IVF = "--retro-block-size 150 --retro-index-str IVF8,SQ8 --retro-query-nprobe 2"
 def stored_neighbors(folder):
     paths = sorted(folder.glob("query/*/*.hdf5"))
     return np.concatenate([h5py.File(path)["neighbors"][...] for path in paths])
-
-
-def documents_of(prefix):
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
-    dataset = IndexedDataset(prefix)
-    return [document.tolist() for document in dataset[:]]
 
 
 def test_the_layout_is_that_of_0_15_3(project, ragged):
@@ -192,3 +188,90 @@ def test_a_second_corpus_of_the_same_name_is_kept_apart(tmp_path, ragged, embedd
 @pytest.mark.parametrize("chunks", [1, 10**5 + 1, 10**7, 10**10])
 def test_faiss_can_build_the_chosen_index(chunks):
     assert new_index(choose_index(chunks, 384), 384).d == 384
+
+
+@pytest.fixture(scope="module")
+def adjusted(tmp_path_factory, ragged, embedder):
+    """A project built with other sizes and shares, and the sizes of the embedder's batches."""
+    flags = """
+        --retro-doc-block-size 120 --retro-bert-batch-size 50 --retro-bert-max-chunk-length 2
+        --retro-index-type faiss-base --retro-index-str IVF2,Flat --retro-index-ntrain 400
+        --retro-index-train-load-fraction 0.25 --retro-index-add-load-fraction 0.5
+        --no-retro-index-delete-training-embeddings --retro-query-num-neighbors-query 5
+        --retro-query-num-neighbors-save 5
+    """
+    batch_sizes = []
+
+    def note_batch(module, inputs, output):
+        if isinstance(module, transformers.BertModel):
+            batch_sizes.append(len(output.last_hidden_state))
+
+    with torch.nn.modules.module.register_module_forward_hook(note_batch):
+        folder = build(tmp_path_factory.mktemp("adjusted"), ragged, embedder, flags)
+    return folder, batch_sizes
+
+
+def stored_chunks(folder):
+    with h5py.File(folder / "db/merged/train.hdf5") as file:
+        return file["chunks"][...].tolist()
+
+
+def test_the_work_is_cut_to_the_given_sizes(adjusted, project):
+    folder, batch_sizes = adjusted
+    names = sorted(path.stem for path in folder.glob("db/individual/**/*.hdf5"))
+    assert names == ["0000-0120", "0120-0240", "0240-0300"]
+    assert stored_chunks(folder) == stored_chunks(project)
+    assert max(batch_sizes) == 50
+
+
+def test_the_index_holds_a_share_of_the_chunks_cut_to_length(adjusted, ragged, embedder):
+    import faiss
+
+    folder, _ = adjusted
+    path = folder / "index/faiss-base/IVF2,Flat/added_0.250_0.500.faissindex"
+    index = faiss.read_index(str(path))
+    chunks = stored_chunks(folder)
+    assert index.ntotal == math.ceil(len(chunks) / 2)
+
+    documents = documents_of(ragged)
+    bert = transformers.BertModel.from_pretrained(embedder)
+    for (_, document, start, end, _), found in zip(
+        chunks, index.reconstruct_n(0, 20), strict=False
+    ):
+        first_two = documents[document][start:end][:2]
+        mean = bert(torch.tensor([first_two])).last_hidden_state[0].mean(dim=0)
+        assert found == pytest.approx((mean / mean.norm()).tolist(), abs=1e-5)
+
+
+def test_a_share_of_the_sample_trains_the_index_and_is_kept_on_request(
+    adjusted, tmp_path, ragged, embedder
+):
+    kept = adjusted[0].glob("index/train_emb/**/*.hdf5")
+    assert sum(len(h5py.File(path)["data"]) for path in kept) == 100
+    build(tmp_path, ragged, embedder, f"{IVF} --retro-tasks db-build index-train")
+    assert any(tmp_path.glob("index/*/*/empty*")) and not (tmp_path / "index/train_emb").exists()
+
+
+def test_a_search_without_spare_hits_leaves_gaps(adjusted, project):
+    """A hit from the sample's own document is dropped, and only a spare one can take its place."""
+    is_found = stored_neighbors(adjusted[0]) >= 0
+    assert is_found.shape[1] == 5 and 0.2 < is_found[:, -1].mean() < 0.9
+    assert (stored_neighbors(project) >= 0).all()
+
+
+def test_a_narrow_search_has_the_recall_that_faiss_gives_it(tmp_path, ragged, embedder, capsys):
+    import faiss
+
+    flags = "--retro-index-str HNSW4 --retro-query-ef-search 2 --train-samples 8 --eval-iters 1"
+    folder = build(tmp_path, ragged, embedder, flags) / "index/faiss-par-add/HNSW4"
+    index = faiss.read_index(str(folder / "added_1.000_1.000.faissindex"))
+    with h5py.File(folder / "exact_1.000_1.000.hdf5") as file:
+        probes, nearest = file["probes"][...], file["nearest"][...]
+
+    def recall(breadth):
+        index.hnsw.efSearch = breadth
+        hits = index.search(probes, 10)[1]
+        return np.mean([np.isin(*pair) for pair in zip(nearest, hits, strict=True)])
+
+    assert recall(2) < recall(16) - 0.05
+    assert f"{recall(2):.3f}" in capsys.readouterr().out

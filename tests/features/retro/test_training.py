@@ -10,7 +10,7 @@ from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.training import batches
-from tests.features.retro.projects import EOD, MODEL, build, write_stories
+from tests.features.retro.projects import EOD, MODEL, build, documents_of, write_stories
 from tests.harness.checking import judged
 from tests.harness.corpora import write_documents
 from tests.harness.runs import largest_difference, train
@@ -18,10 +18,9 @@ from tests.harness.runs import largest_difference, train
 RETRO = "--retro-add-retriever"
 
 
-def run(project, *flags):
-    return train(
-        f"--retro-project-dir {project} --train-iters 3 --eval-iters 1", *flags, base=MODEL
-    )
+def run(project, *flags, **hooks):
+    start = f"--retro-project-dir {project} --train-iters 3 --eval-iters 1"
+    return train(start, *flags, base=MODEL, **hooks)
 
 
 def samples_of(project, flags=RETRO):
@@ -191,3 +190,33 @@ def test_a_run_that_repeats_the_samples_says_so(project):
 
 def test_the_cyclic_loader_has_its_own_length(project):
     assert len(run(project, RETRO, "--retro-cyclic-train-iters 5").losses) == 5
+
+
+def test_a_neighbor_of_three_chunks_goes_on_in_its_document(project, ragged):
+    padded = [document + [EOD] * 12 for document in documents_of(ragged)]
+    passages = {tuple(each[start : start + 12]) for each in padded for start in range(0, 32, 4)}
+    for sample in samples_of(project, f"{RETRO} --retro-num-retrieved-chunks 3"):
+        assert sample["neighbor_tokens"].shape == (1, 4, 2, 12)
+        assert {
+            tuple(each) for each in sample["neighbor_tokens"].flatten(0, 2).tolist()
+        } <= passages
+
+
+@pytest.mark.parametrize(("flag", "matters"), [("", True), ("--retro-no-encoder-rotary", False)])
+def test_only_the_encoders_rotary_sees_the_order_within_a_neighbor(flag, matters, project):
+    from megatron.training.callbacks import Callback
+
+    differences = []
+
+    @torch.no_grad()
+    def again_in_reverse(model, inputs, options, losses):
+        backwards = options | {"context_input_ids": options["context_input_ids"].flip(1)}
+        differences.append(float((model.forward(*inputs, **backwards) - losses).abs().max()))
+
+    class Comparison(Callback):
+        def on_train_start(self, context):
+            context.model[0].register_forward_hook(again_in_reverse, with_kwargs=True)
+
+    flags = "--position-embedding-type rope --init-method-std 0.2 --train-iters 1 --eval-iters 0"
+    run(project, RETRO, flags, flag, callbacks=[Comparison()])
+    assert (max(differences) > 1e-4) == matters

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ext.chat.conversations import Example, _messages
-from megatron_ext.chat.packing import Epochs, PackedSamples, truncated
+from megatron_ext.chat.packing import PackedSamples, truncated
+from megatron_ext.data.cycling import Epochs
 from megatron_ext.features.sft.rouge import rouge
 from megatron_ext.files.metrics import read_metrics, series
 from tests.harness.checking import judged
@@ -91,14 +92,18 @@ def test_two_ranks_match_one(kind, imported, chats, ranks):
 
 
 def test_generated_answers_are_scored(imported, chats, tmp_path):
-    rows = [{"prompt": "a", "response": "b c"}, {"prompt": "d", "response": "e f"}]
-    path = write_rows(tmp_path / "a.jsonl", rows * 2)
-    flags = (
-        "--predict-with-generate --split 1,1,0 --eval-iters 1 --eval-interval 30 --train-iters 30"
-    )
+    rows = [{"prompt": "a", "response": "b c"}, {"prompt": "d", "response": "e f g h"}]
+    unlearnt = {"prompt": "i", "response": "j k"}
+    path = write_rows(tmp_path / "a.jsonl", [*rows, *rows, *rows, unlearnt, unlearnt])
+    flags = """
+        --predict-with-generate --split 1,1,0 --eval-iters 1 --eval-interval 30 --train-iters 30
+        --predict-samples 2 --predict-max-new-tokens 5
+    """
     base, record = imported("llama")[1], f"--metrics-file {tmp_path}/m"
     tune(base, chats, f"--data-path {path} --lora-rank 8 --lr 3e-2", flags, record)
-    assert series(read_metrics(tmp_path / "m"), "validation", "rouge-2") == ([30], [1.0])
+    # The first answer is whole. The second is cut to "e f g", which has two of its three pairs.
+    expected = pytest.approx((1 + 0.8) / 2)
+    assert series(read_metrics(tmp_path / "m"), "validation", "rouge-2") == ([30], [expected])
 
 
 def test_roles_in_another_letter_case():
