@@ -11,7 +11,7 @@ from megatron_ext.errors import UsageError
 
 # No valid text has a lone surrogate. Python's own handlers each cover only some bad bytes.
 _BAD_BYTES = "\udfff"
-codecs.register_error("mark-bad-bytes", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("mark-bad-bytes", lambda error: (_BAD_BYTES, error.end))
 
 
 class InvalidRecord(ValueError):
