@@ -6,21 +6,25 @@ from its content. Where a guess could train on the wrong column, the file is ref
 
 import csv
 import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext.arguments.tuning_options import TableOptions
-from megatron_ext.errors import UsageError
+from megatron_ext.errors import UsageError, print_notices
 from megatron_ext.files.text import json_lines, numbered_lines, read_text
 
 _TEXT_NAMES = ("text", "sentence", "review", "content")
 _LABEL_NAMES = ("label", "class", "category", "sentiment", "target")
 _MOST_PROBLEMS = 10
-# A cell in quotes can have line breaks. It has no tab, so stray quotes cannot join two rows.
-_TAB_CELL = r'(?:"(?:[^"\t]|"")*+"(?![^\t\n])|[^\t\n]*)'
+_MOST_TITLE_ROWS = 10
+# A cell in quotes can have line breaks or tabs. It has not both, or stray quotes could join rows.
+_TAB_CELL = r'(?:"(?:[^"\t]|"")*+"(?![^\t\n])|"(?:[^"\n]|"")*+"(?![^\t\n])|[^\t\n]*)'
+_TAB_CELLS = re.compile(rf"({_TAB_CELL})\t")
 _TAB_ROW = re.compile(rf"({_TAB_CELL}(?:\t{_TAB_CELL})*)\n?")
 
 Line = tuple[str, list[str]]
@@ -57,8 +61,11 @@ class Classes:
 
     def get(self, label: str) -> int | None:
         value = label.strip().casefold()
-        # Spreadsheets and pandas write 1 as 1.0.
-        return self.by_value.get(value, self.by_value.get(value.removesuffix(".0")))
+        if value not in self.by_value:
+            # Spreadsheets, pandas and NumPy write 1 as 1.0 or 1.000e+00.
+            with suppress(ValueError):
+                value = str(float(value)).removesuffix(".0")
+        return self.by_value.get(value)
 
     def __contains__(self, label: str) -> bool:
         return self.get(label) is not None
@@ -118,7 +125,8 @@ def _split(path: str, text: str, delimiter: str) -> list[Line]:
     number = 1
     if delimiter == "\t":
         for row in _TAB_ROW.findall(text):
-            lines.append((f"{path}, line {number}", [_unquoted(c) for c in row.split("\t")]))
+            cells = [_unquoted(cell) for cell in _TAB_CELLS.findall(row + "\t")]
+            lines.append((f"{path}, line {number}", cells))
             number += row.count("\n") + 1
     else:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
@@ -143,6 +151,10 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _as_names(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
+
+
 def _has_label(cells: list[str], classes: Classes | None) -> bool:
     return classes is not None and any(cell in classes for cell in cells)
 
@@ -154,8 +166,9 @@ def _delimiter(path: str, text: str, classes: Classes | None) -> str:
     def fit(delimiter: str) -> tuple[bool, int, int]:
         quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
         rows = list(csv.reader(io.StringIO(head), delimiter=delimiter, quoting=quoting))
-        rows = [[cell.strip().casefold() for cell in row] for row in rows if _filled(row) > 1]
+        rows = [_as_names(row) for row in rows if len(row) > 1 and _filled(row)]
         has_header = any(cell in _TEXT_NAMES for row in rows[:2] for cell in row)
+        rows = [row for row in rows if _filled(row) > 1]
         labelled = sum(_has_label(row, classes) for row in rows)
         widths = Counter(map(len, rows))
         return has_header, labelled, max(widths.values(), default=0)
@@ -165,16 +178,22 @@ def _delimiter(path: str, text: str, classes: Classes | None) -> str:
     return max("\t;,", key=fit)
 
 
-def _without_title(lines: list[Line], column_names: set[str], is_labelled: bool) -> list[Line]:
-    """A first row of one cell is a title, if at least half of the rows have more."""
+def _is_header(cells: list[str], column_names: set[str], classes: Classes | None) -> bool:
+    return bool(column_names & set(_as_names(cells))) and not _has_label(cells, classes)
+
+
+def _count_title_rows(lines: list[Line], column_names: set[str], classes: Classes | None) -> int:
+    """A title's rows have one cell each, and stand above a header or a wider table."""
+    top = [cells for _, cells in lines[: _MOST_TITLE_ROWS + 1]]
+    narrow = len(list(itertools.takewhile(lambda cells: _filled(cells) == 1, top)))
+    # Only a table without labels can have a header of one cell.
+    first_candidate = narrow if classes else 0
+    for number in range(first_candidate, min(narrow + 1, len(top))):
+        if _is_header(top[number], column_names, classes):
+            return number
+    # With no header, any further such row is more likely one that lacks its label.
     is_wide = sum(_filled(cells) > 1 for _, cells in lines) * 2 >= len(lines)
-    if not is_wide or len(lines) < 2:
-        return lines
-    _, first = lines[0]
-    heads_only_column = not is_labelled and "".join(first).strip().casefold() in column_names
-    if _filled(first) == 1 and not heads_only_column:
-        return lines[1:]
-    return lines
+    return min(narrow, 1) if is_wide else 0
 
 
 def _from_table(path: str, text: str, options: TableOptions, classes: Classes | None) -> list[Line]:
@@ -182,12 +201,15 @@ def _from_table(path: str, text: str, options: TableOptions, classes: Classes | 
     chosen = [name.casefold() for name in (options.text_column, options.label_column) if name]
     known = {*_TEXT_NAMES, *_LABEL_NAMES, *(name for name in chosen if not name.isdecimal())}
     lines = _split(path, text, _delimiter(path, text, classes))
-    lines = _without_title(lines, known, classes is not None)
+    title_rows = _count_title_rows(lines, known, classes)
+    for place, cells in lines[:title_rows]:
+        print_notices([f"{place}: left out {''.join(cells).strip()[:40]!r}, as a title."])
+    lines = lines[title_rows:]
     if not lines:
         return []
     top_place, top_cells = lines[0]
-    names = [cell.strip().casefold() for cell in top_cells]
-    has_header = bool(known & set(names)) and not _has_label(names, classes)
+    names = _as_names(top_cells)
+    has_header = _is_header(top_cells, known, classes)
     width = max(number for number, name in enumerate(names, 1) if name)
     body = lines[1:] if has_header else lines
 
@@ -229,4 +251,9 @@ def _require_most_text(path: str, rows: list[Line], guess: int, columns: list[in
         raise UsageError(
             f"{path}: no column is named text, and column {longest + 1} has more text than column "
             f"{guess + 1}. Choose one, as in --text-column {longest + 1}."
+        )
+    if len(rows) > 1 and all(cells[guess].strip().isdecimal() for _, cells in rows):
+        raise UsageError(
+            f"{path}: no column is named text, and column {guess + 1} holds only numbers. If they "
+            f"are the texts, pass --text-column {guess + 1}."
         )

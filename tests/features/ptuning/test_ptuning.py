@@ -36,6 +36,8 @@ def read(tmp_path, content, name="rows.csv", classes=CLASSES, **options):
         f'\ufefftext,label\r\n"a fine, fine film",good\r\n{QUOTED},bad\r\ncafé,good\r\n',
         f"My reviews;\n;\nText;Label\na fine, fine film;GOOD\n\n{QUOTED};Bad\n;\ncafé; good \n",
         f"Reviews, 2026\nid;label;sentence\n1;1;a fine, fine film\n2;0;{QUOTED}\n3;1.0;café\n",
+        f"# By: me\n# On: Monday\ntext;label\na fine, fine film;1\n{QUOTED};0\ncafé;1\n",
+        'a fine, fine film\t1.000e+00\n"no" way; none\t0.000e+00\ncafé\t1E+00',
         'good\ta fine, fine film\nbad\t"no" way; none\ngood\tcafé\n',
         "".join(json.dumps({"Text": row.text, "label": row.label}) + "\n\n" for row in CLEAN),
     ],
@@ -64,6 +66,9 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, delimiter):
         ("a,good\nb,c,bad\n", "line 2 has more cells"),
         ('a,good\n"b,bad\n', "line 2: its quotes"),
         ("", "has no rows"),
+        ("a,0.5\nb,nan\nc,inf\n", "line 3: unknown label 'inf'"),
+        ("id,label\n1,good\n2,bad\n", "column 1 holds only numbers"),
+        ("a\nb\nc\t1\nd\t0\n", "line 2 needs a text and a label"),
         ("id,tweet,label\n1,a fine film,good\n", "--text-column 2"),
         ("1,a fine film,good\n2,a dull one,bad\n", "--text-column 2"),
         ('"a\nb"\tgood\nc\tso-so\n', "line 3: unknown label"),
@@ -77,6 +82,27 @@ def test_a_bad_row_names_its_line(content, expected, tmp_path):
 def test_only_a_quoted_cell_joins_tab_separated_lines(tmp_path):
     found = read(tmp_path, '"a\nb"\t1\n"c\t0\nd"\t1\n')
     assert found == [Row("a\nb", 1), Row('"c', 0), Row('d"', 1)]
+
+
+def test_a_quoted_cell_can_hold_a_tab(tmp_path):
+    assert read(tmp_path, '"a\tb"\t1\nc\t0\n') == [Row("a\tb", 1), Row("c", 0)]
+
+
+def test_a_row_that_is_taken_for_a_title_is_named(tmp_path, capsys):
+    assert read(tmp_path, "no label\t\na\t1\nb\t0\n") == [Row("a", 1), Row("b", 0)]
+    assert "line 1: left out 'no label'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'My reviews\n""\ntext\n"fine, warm"\ndull\n',
+        'sep=,\ntext\n"fine, warm"\ndull\n',
+        'text,\n"fine, warm",\ndull,\n',
+    ],
+)
+def test_a_single_column_has_only_its_texts(content, tmp_path):
+    assert read(tmp_path, content, classes=None) == [Row("fine, warm"), Row("dull")]
 
 
 def test_a_lone_header_is_no_title(tmp_path):
