@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation
+from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation, with_usual_roles
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.text import json_lines, read_text
@@ -129,7 +129,7 @@ def _messages(row: Any, place: str) -> tuple[Messages, bool]:
             f'{place}: a row needs "prompt" and "response", or "messages" of "role" and "content", '
             "all of them text."
         )
-    messages = [message | {"role": _role(message["role"])} for message in messages]
+    messages = with_usual_roles(messages)
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise UsageError(f'{place}: no message after the first has the role "assistant".')
     try:
@@ -137,12 +137,6 @@ def _messages(row: Any, place: str) -> tuple[Messages, bool]:
     except UnicodeEncodeError as error:
         raise UsageError(f"{place} is not valid Unicode.") from error
     return messages, is_pair
-
-
-def _role(given: str) -> str:
-    """A template would write "Assistant" as it is, and that turn would get no loss."""
-    usual = given.strip().casefold()
-    return usual if usual in ("system", "user", "assistant", "tool") else given
 
 
 def _templated(template: ChatTemplate, messages: Messages, place: str) -> Example:

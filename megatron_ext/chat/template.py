@@ -47,6 +47,16 @@ def is_conversation(value: Any) -> bool:
     )
 
 
+def with_usual_roles(messages: Messages) -> Messages:
+    """A template would write "Assistant" as it is, which is no role that the model knows."""
+
+    def usual(role: str) -> str:
+        plain = role.strip().casefold()
+        return plain if plain in ("system", "user", "assistant", "tool") else role
+
+    return [message | {"role": usual(message["role"])} for message in messages]
+
+
 class ChatTemplate:
     """The tokenizer's Jinja template, or a file's. transformers renders it, in a sandbox."""
 

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation
+from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation, with_usual_roles
 from megatron_ext.errors import UsageError
 from megatron_ext.files.text import json_lines, numbered_lines, read_text
 from megatron_ext.inference.model import LanguageModel
@@ -97,6 +97,7 @@ def _encode_plain(prompt: Prompt, model: LanguageModel) -> list[int]:
 def _messages(prompt: Prompt, system: str | None) -> Messages:
     record = prompt.record
     messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+    messages = with_usual_roles(messages)
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     try:

@@ -129,6 +129,15 @@ def test_flags_that_change_the_prompt_and_the_choice_of_tokens(original, capsys)
     assert varied not in (repeating, unpenalized)
 
 
+def test_a_prompts_roles_are_read_as_in_training(original, capsys, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text(json.dumps({"messages": [{"role": " User", "content": PROMPTS[1]}]}))
+    command = ("generate", "--load", original[2], "--max-new-tokens", 10, "--prompts-file", path)
+    found = json.loads(run(capsys, *command))
+    (expected,) = expected_tokens(original, f"[user] {PROMPTS[1]} [assistant]")
+    assert found["candidates"][0]["tokens"] == expected
+
+
 def test_a_file_of_prompts_with_a_stop_string(original, capsys, tmp_path):
     _, tokenizer, folder = original
     whole = tokenizer.decode(expected_tokens(original, PROMPTS[1], min_new_tokens=10)[0])
