@@ -56,7 +56,8 @@ def tidy(blend: Blend, notices: list[str]) -> Blend:
     paths, weights = blend
     prefixes = [without_suffix(path) for path in paths]
     if weights is None:
-        if numbers := [prefix for prefix in prefixes if is_weight(prefix)]:
+        numbers = [prefix for prefix in prefixes if is_weight(prefix)]
+        if numbers:
             raise UsageError(
                 f"the blend has a weight, {numbers[0]}, but not one before every prefix. "
                 "Write WEIGHT PREFIX WEIGHT PREFIX, or prefixes alone."
@@ -97,13 +98,8 @@ def shares(
         if not blend or not span:
             continue
         prefixes, weights = blend
-        sizes = [_tokens_in(corpora[prefix], span) for prefix in prefixes]
+        sizes = [corpora[prefix].tokens_in(span) for prefix in prefixes]
         weights = weights or [float(size) for size in sizes]
         total = sum(sizes) if wanted is None else wanted * dataset.sequence_length
         for prefix, size, weight in zip(prefixes, sizes, weights, strict=True):
             yield Share(split, prefix, size, round(total * weight / (sum(weights) or 1)))
-
-
-def _tokens_in(corpus: Corpus, span: tuple[float, float]) -> int:
-    start, end = corpus.token_range(span)
-    return end - start

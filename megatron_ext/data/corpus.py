@@ -84,7 +84,8 @@ class Corpus:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.bin, self.idx = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        self.bin = Path(f"{prefix}.bin")
+        self.idx = Path(f"{prefix}.idx")
         try:
             self._require_files()
             self._map_index()
@@ -117,7 +118,8 @@ class Corpus:
         # After the header come each sequence's length, its place in the .bin, and the bounds.
         pointers_at = INDEX_HEADER.size + 4 * sequences
         bounds_at = pointers_at + 8 * sequences
-        size, needed = self.idx.stat().st_size, bounds_at + 8 * bounds
+        size = self.idx.stat().st_size
+        needed = bounds_at + 8 * bounds
         if size < needed:
             raise self._damaged(f"{self.idx} has {size:,} of its {needed:,} bytes")
         index = np.memmap(self.idx, mode="r")
@@ -128,13 +130,15 @@ class Corpus:
         if not self._adds_up():
             raise self._damaged(f"the entries of {self.idx} do not add up")
         self.tokens = self.tokens_before(sequences)
-        size, needed = self.bin.stat().st_size, self.tokens * self.dtype.itemsize
+        size = self.bin.stat().st_size
+        needed = self.tokens * self.dtype.itemsize
         if size != needed:
             raise self._damaged(f"{self.bin} has {size:,} bytes, and its index says {needed:,}")
 
     def _adds_up(self) -> bool:
         """Each sequence starts where the last ended, and documents cover them all in order."""
-        bounds, sequences = self.document_bounds, len(self.lengths)
+        bounds = self.document_bounds
+        sequences = len(self.lengths)
         if not len(bounds) or bounds[0] or bounds[-1] != sequences or self._pointers[:1].any():
             return False
         for block in _spread_blocks(sequences):
@@ -161,6 +165,11 @@ class Corpus:
         start, end = (self.tokens_before(round(edge * len(self.lengths))) for edge in span)
         return start, end
 
+    def tokens_in(self, span: tuple[float, float] | None) -> int:
+        """The size of a split's share. `None` is an empty split."""
+        start, end = self.token_range(span or (0, 0))
+        return end - start
+
     def mapped(self) -> np.ndarray:
         """All tokens, read as they are used."""
         return np.memmap(self.bin, self.dtype, "r") if self.tokens else np.empty(0, self.dtype)
@@ -184,7 +193,8 @@ class Corpus:
         largest = self.metadata.largest_id if self.metadata else 0
         for start in range(0, self.tokens, stride):
             ids = self.read(start, block)
-            smallest, largest = min(smallest, int(ids.min())), max(largest, int(ids.max()))
+            smallest = min(smallest, int(ids.min()))
+            largest = max(largest, int(ids.max()))
         return smallest, largest
 
     @cached_property

@@ -25,10 +25,13 @@ def in_chunks(hidden: Tensor, length: int) -> Tensor:
 
 
 def _in_sequence(chunks: Tensor, batch: int) -> Tensor:
+    """The inverse of `in_chunks`."""
     return chunks.unflatten(1, (batch, -1)).permute(2, 0, 1, 3).flatten(0, 1)
 
 
-class _Cross(MegatronModule):
+class _CrossAttentionBase(MegatronModule):
+    """Holds Megatron's `CrossAttention`, which cannot group its queries."""
+
     def __init__(
         self, config: RetroConfig, submodules: CrossAttentionSubmodules, **placement: Any
     ) -> None:
@@ -38,22 +41,22 @@ class _Cross(MegatronModule):
             ungrouped, submodules, attn_mask_type=AttnMaskType.no_mask, **placement
         )
 
-    def across(self, queries: Tensor, keys: Tensor) -> Tensor:
+    def cross_attend(self, queries: Tensor, keys: Tensor) -> Tensor:
         output, bias = self.attn(queries, None, key_value_states=keys)
         return output if bias is None else output + bias
 
 
-class NeighborAttention(_Cross):
+class NeighborAttention(_CrossAttentionBase):
     """In the encoder: each neighbour reads the chunk that it was retrieved for."""
 
     def forward(self, neighbors: Tensor, key_value_states: Tensor, **_: Any) -> dict[str, Tensor]:
         by_chunk = neighbors.reshape(-1, *key_value_states.shape[1:])
-        output = self.across(by_chunk, key_value_states).view(neighbors.shape)
+        output = self.cross_attend(by_chunk, key_value_states).view(neighbors.shape)
         # The residual is the input after its norm, as in the checkpoints of megatron-core 0.15.
         return {"output": output, "residual": neighbors}
 
 
-class ChunkedCrossAttention(_Cross):
+class ChunkedCrossAttention(_CrossAttentionBase):
     """In the decoder: a chunk's neighbours are read from its last token on, for `m` tokens."""
 
     def __init__(
@@ -69,7 +72,8 @@ class ChunkedCrossAttention(_Cross):
         self.angles = rotary() if rotary and encoder else None
 
     def forward(self, hidden: Tensor, key_value_states: Tensor | None, **_: Any) -> dict[str, Any]:
-        context, length = key_value_states, self.config.retro_chunk_length
+        context = key_value_states
+        length = self.config.retro_chunk_length
         if context is None:  # No chunk is complete.
             return {"output": torch.zeros_like(hidden)}
         if self.encoder is not None:
@@ -86,10 +90,13 @@ class ChunkedCrossAttention(_Cross):
 
     def attend(self, hidden: Tensor, encoded: Tensor, lead: int) -> Tensor:
         """The first chunk's neighbours apply from place `lead` of `hidden`, which can be < 0."""
-        length, batch = self.config.retro_chunk_length, hidden.shape[1]
-        spare = encoded.shape[1] // batch * length + lead - len(hidden)
+        length = self.config.retro_chunk_length
+        batch = hidden.shape[1]
+        chunks = encoded.shape[1] // batch
+        # Shifted and padded, so that each run of `m` tokens lines up with the neighbours it reads.
+        spare = chunks * length + lead - len(hidden)
         aligned = F.pad(hidden, (0, 0, 0, 0, -lead, spare))
-        output = _in_sequence(self.across(in_chunks(aligned, length), encoded), batch)
+        output = _in_sequence(self.cross_attend(in_chunks(aligned, length), encoded), batch)
         return F.pad(output, (0, 0, 0, 0, lead, -spare)) * self.config.retro_attention_gate
 
 

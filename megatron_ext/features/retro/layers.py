@@ -32,26 +32,32 @@ def with_retrieval(
     rotary: Callable[[], nn.Module] | None,
 ) -> TransformerBlockSubmodules:
     """The first layer with cross-attention owns the encoder, and passes its output on."""
-    layers, numbers = list(decoder.layer_specs), config.cross_attention_layers
+    layers = list(decoder.layer_specs)
+    numbers = config.cross_attention_layers  # They count from 1.
     for number in numbers:
-        extras = {"encoder": _encoder(config, backend), "rotary": rotary}
-        attention = _cross(ChunkedCrossAttention, backend, extras if number == numbers[0] else {})
-        layers[number - 1] = _with(layers[number - 1], **_around(attention, config, backend))
-    return TransformerBlockSubmodules(
-        layers, decoder.layer_norm if config.retro_final_norm else None
-    )
+        extras = {}
+        if number == numbers[0]:
+            extras = {"encoder": _encoder(config, backend), "rotary": rotary}
+        attention = _cross_attention_spec(ChunkedCrossAttention, backend, extras)
+        submodules = _cross_attention_submodules(attention, config, backend)
+        layers[number - 1] = _with_submodules(layers[number - 1], **submodules)
+    final_norm = decoder.layer_norm if config.retro_final_norm else None
+    return TransformerBlockSubmodules(layers, final_norm)
 
 
-def _with(layer: ModuleSpec, **parts: Any) -> ModuleSpec:
+def _with_submodules(layer: ModuleSpec, **parts: Any) -> ModuleSpec:
     return dataclasses.replace(layer, submodules=dataclasses.replace(layer.submodules, **parts))
 
 
-def _cross(kind: type, backend: BackendSpecProvider, params: dict[str, Any]) -> ModuleSpec:
-    column, row = backend.column_parallel_linear(), backend.row_parallel_linear()
+def _cross_attention_spec(
+    kind: type, backend: BackendSpecProvider, params: dict[str, Any]
+) -> ModuleSpec:
+    column = backend.column_parallel_linear()
+    row = backend.row_parallel_linear()
     return ModuleSpec(kind, params, CrossAttentionSubmodules(column, column, FullAttention, row))
 
 
-def _around(
+def _cross_attention_submodules(
     attention: ModuleSpec, config: RetroConfig, backend: BackendSpecProvider
 ) -> dict[str, Any]:
     return {
@@ -61,7 +67,7 @@ def _around(
     }
 
 
-class _Nested(nn.Module):
+class _NestedNorm(nn.Module):
     """A norm under the name that megatron-core 0.15 gives it in the encoder's first layer."""
 
     def __init__(self, kind: type, **arguments: Any) -> None:
@@ -73,6 +79,7 @@ class _Nested(nn.Module):
 
 
 def _encoder(decoder: RetroConfig, backend: BackendSpecProvider) -> Callable[..., TransformerBlock]:
+    """The neighbours' encoder: layers without a mask, of which the first also reads the chunk."""
     config = changed(
         decoder,
         num_layers=decoder.retro_encoder_num_layers,
@@ -86,15 +93,19 @@ def _encoder(decoder: RetroConfig, backend: BackendSpecProvider) -> Callable[...
     )
     causal = layer_spec(config, backend, 0)
     parts = causal.submodules
-    attention = _with(parts.self_attention, core_attention=FullAttention)
+    attention = _with_submodules(parts.self_attention, core_attention=FullAttention)
     attention.params = {"attn_mask_type": AttnMaskType.no_mask}
-    layer = _with(causal, self_attention=attention)
+    layer = _with_submodules(causal, self_attention=attention)
+    # The first layer's nested norm is stored under its own name, not the fused one.
     keys = {old: new for old, new in parts.sharded_state_dict_keys_map.items() if "mlp" not in old}
-    first = _with(
+    first = _with_submodules(
         layer,
-        pre_mlp_layernorm=functools.partial(_Nested, parts.pre_mlp_layernorm),
+        pre_mlp_layernorm=functools.partial(_NestedNorm, parts.pre_mlp_layernorm),
         sharded_state_dict_keys_map=keys,
-        **_around(_cross(NeighborAttention, backend, {}), config, backend),
+        **_cross_attention_submodules(
+            _cross_attention_spec(NeighborAttention, backend, {}), config, backend
+        ),
     )
-    layers = TransformerBlockSubmodules([first, *[layer] * (config.num_layers - 1)], None)
+    others = [layer] * (config.num_layers - 1)
+    layers = TransformerBlockSubmodules([first, *others], None)
     return functools.partial(TransformerBlock, config, layers, post_layer_norm=False)

@@ -1,4 +1,7 @@
-"""The stages of a build, from corpora to a project that training can read."""
+"""The stages of a build, from corpora to a project that training can read.
+
+Each stage leaves files and skips those that exist, so running a stopped build again continues it.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +17,7 @@ from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.features.retro.project import PROJECT_VERSION, SPLITS, Project, Retrieval
-from megatron_ext.features.retro.store.blocks import Team, blocks_of, pin
+from megatron_ext.features.retro.store.blocks import BuildRanks, blocks_of, pin
 from megatron_ext.features.retro.store.database import (
     Database,
     build_database,
@@ -44,21 +47,29 @@ class Outcome:
 
 
 def build(
-    inputs: Inputs, options: IndexOptions, stages: Collection[str], team: Team, device: torch.device
+    inputs: Inputs,
+    options: IndexOptions,
+    stages: Collection[str],
+    ranks: BuildRanks,
+    device: torch.device,
 ) -> Outcome:
-    project, tokenizer, name = inputs.project(), inputs.tokenizer, options.retro_embedder
-    name = os.path.abspath(name) if os.path.isdir(name) else name
+    project = inputs.project()
+    tokenizer = inputs.tokenizer
+    name = options.retro_embedder
+    if os.path.isdir(name):
+        name = os.path.abspath(name)
     length = options.retro_bert_max_chunk_length
     embedder = Embedder(name, tokenizer, device, length, options.retro_bert_batch_size)
     new_index(options.retro_index_str or "Flat", embedder.width)  # Refused before any work is done.
     fingerprints = {prefix: fingerprint(corpus) for prefix, corpus in inputs.corpora.items()}
     assert tokenizer.eod is not None
-    if team.rank == 0:
+    if ranks.rank == 0:
+        assert inputs.spans[0] is not None
         settings = {
             "version": PROJECT_VERSION,
             "the data": fingerprints,
             "the corpora's order": list(fingerprints),
-            "the tokenizer": _meaning(tokenizer),
+            "the tokenizer": _tokenizer_fingerprint(tokenizer),
             "the end of a document": tokenizer.eod,
             "the training share": list(inputs.spans[0]),
             "--chunk-length": project.chunk_length,
@@ -67,24 +78,24 @@ def build(
         }
         pin(project.folder / "db", settings)
         inputs.gather()
-    team.wait()
+    ranks.wait()
 
     if "db-build" in stages:
-        build_database(project, embedder, inputs.options.retro_doc_block_size, team)
-    _require(is_merged(project), "db-build")
+        build_database(project, embedder, inputs.options.retro_doc_block_size, ranks)
+    _require_stage(is_merged(project), "db-build")
     database = Database(project, tokenizer.eod)
     if not len(database):
         raise UsageError("the training data has no text that the embedder can read.")
-    index = IndexBuild(database, embedder, options, team)
+    index = IndexBuild(database, embedder, options, ranks)
     if "index-train" in stages:
         index.train()
     if "index-add" in stages:
-        _require(index.empty.exists(), "index-train")
+        _require_stage(index.empty.exists(), "index-train")
         index.add()
     if "query-neighbors" not in stages:
         return Outcome(len(database), index.description, embedder.embedded, index.idle)
 
-    _require(index.added.exists(), "index-add")
+    _require_stage(index.added.exists(), "index-add")
     retrieval = Retrieval(
         embedder=name,
         max_embedded_length=length,
@@ -95,24 +106,25 @@ def build(
         eod=tokenizer.eod,
         vocab_size=tokenizer.vocab_size,
     )
-    recall = _query(dataclasses.replace(project, retrieval=retrieval), index, team)
+    recall = _query(dataclasses.replace(project, retrieval=retrieval), index, ranks)
     return Outcome(len(database), index.description, embedder.embedded, index.idle, recall)
 
 
-def _meaning(tokenizer: Tokenizer) -> str:
+def _tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     return tokenizer.fingerprint(tokenizer.vocab_size - 1)[:16] if tokenizer.reads_text else "ids"
 
 
-def _require(is_done: bool, stage: str) -> None:
+def _require_stage(is_done: bool, stage: str) -> None:
     if not is_done:
         raise UsageError(f"the stage {stage} has not finished. Add it to --retro-tasks.")
 
 
-def _query(project: Project, build: IndexBuild, team: Team) -> float | None:
+def _query(project: Project, build: IndexBuild, ranks: BuildRanks) -> float | None:
     """Writes config.json, which marks the project as complete. Returns the index's recall."""
-    index, options = build.opened(), build.options
-    depths = options.retro_query_num_neighbors_query, options.retro_query_num_neighbors_save
-    search = build.added.relative_to(project.folder).as_posix(), build.search_settings, depths
+    index = build.opened()
+    options = build.options
+    depths = (options.retro_query_num_neighbors_query, options.retro_query_num_neighbors_save)
+    search = (build.added.relative_to(project.folder).as_posix(), build.search_settings, depths)
     folders: dict[str, str | None] = dict.fromkeys(SPLITS)
     with tempfile.TemporaryDirectory() as cache:
         config = GPTDatasetConfig(
@@ -128,23 +140,23 @@ def _query(project: Project, build: IndexBuild, team: Team) -> float | None:
         )
         blends = build_samples(project, config)
         for split, blend, count in zip(SPLITS, blends, project.sample_counts, strict=True):
-            if blend is not None:
-                # Other samples or another search get a folder of their own. The rest is reused.
-                identity = repr((project.samples_of(split), search)).encode()
-                digest = hashlib.md5(identity, usedforsecurity=False).hexdigest()
-                folders[split] = name = f"{split}_{digest}"
-                if team.rank == 0 and not team.validates:
-                    pin(project.folder / "query" / name, project.samples_of(split))
-                team.wait()
-                chunks = count * project.seq_length // project.chunk_length
-                team.fill(
-                    f"neighbours for {split}",
-                    blocks_of(project.folder / "query" / name, chunks, project.block_size),
-                    functools.partial(
-                        find_neighbors, blend, build.database, build.embedder, index, *depths
-                    ),
-                )
-    if team.rank == 0 and not team.validates:
+            if blend is None:
+                continue
+            # Other samples or another search get a folder of their own. The rest is reused.
+            identity = repr((project.samples_of(split), search)).encode()
+            digest = hashlib.md5(identity, usedforsecurity=False).hexdigest()
+            folder = project.folder / "query" / f"{split}_{digest}"
+            folders[split] = folder.name
+            if ranks.rank == 0 and not ranks.validates:
+                pin(folder, project.samples_of(split))
+            ranks.wait()
+            chunks = count * project.seq_length // project.chunk_length
+            blocks = blocks_of(folder, chunks, project.block_size)
+            find = functools.partial(
+                find_neighbors, blend, build.database, build.embedder, index, *depths
+            )
+            ranks.compute_blocks(f"neighbours for {split}", blocks, find)
+    if ranks.rank == 0 and not ranks.validates:
         complete = dataclasses.replace(project, neighbor_dirs=folders)
         write_atomically(project.folder / "config.json", complete.to_bytes())
     return build.recall(index)

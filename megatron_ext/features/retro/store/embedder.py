@@ -1,4 +1,8 @@
-"""From chunks of a GPT's tokens to the vectors that they are searched by."""
+"""From chunks of a GPT's tokens to the vectors that they are searched by.
+
+A chunk is decoded to text and read by a Hugging Face encoder. Its vector is the mean of the last
+states, of length 1, so that distances rank as cosines do.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,8 +26,11 @@ class Embedder:
         max_length: int,
         batch_size: int = 128,
     ) -> None:
-        self.name, self.gpt_tokenizer, self.device = name, gpt_tokenizer, device
-        self.batch_size, self.embedded = batch_size, 0
+        self.name = name
+        self.gpt_tokenizer = gpt_tokenizer
+        self.device = device
+        self.batch_size = batch_size
+        self.embedded = 0  # Chunks so far, for the build's report.
         self.tokenizer = self._load(transformers.AutoTokenizer)
         config = self._load(transformers.AutoConfig)
         if self.tokenizer.pad_token is None or getattr(config, "is_encoder_decoder", False):
@@ -50,7 +57,7 @@ class Embedder:
         return [gpt.detokenize(chunk[chunk != gpt.eod].tolist()) for chunk in chunks]
 
     def lengths(self, chunks: Sequence[np.ndarray]) -> list[int]:
-        """In the embedder's tokens."""
+        """Each chunk's length in the embedder's tokens."""
         if not chunks:
             return []
         encoded = self.tokenizer(self._texts(chunks), add_special_tokens=False, verbose=False)
@@ -58,7 +65,8 @@ class Embedder:
 
     @torch.no_grad()
     def __call__(self, chunks: Sequence[np.ndarray]) -> np.ndarray:
-        texts, vectors = self._texts(chunks), np.empty((len(chunks), self.width), np.float32)
+        texts = self._texts(chunks)
+        vectors = np.empty((len(chunks), self.width), np.float32)
         by_length = np.argsort([len(text) for text in texts], kind="stable")  # For less padding.
         for first in range(0, len(texts), self.batch_size):
             rows = by_length[first : first + self.batch_size]

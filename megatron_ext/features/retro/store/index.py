@@ -10,10 +10,11 @@ import numpy as np
 from megatron_ext.errors import UsageError, require
 from megatron_ext.features.retro.store.blocks import (
     Arrays,
-    Team,
+    BuildRanks,
     blocks_of,
     pin,
     read_array,
+    unreadable,
     write_arrays,
 )
 from megatron_ext.features.retro.store.database import Database, merged_path, write_sample
@@ -32,6 +33,7 @@ def _faiss() -> Any:
 
 
 def choose_index(chunks: int, width: int) -> str:
+    """A Faiss factory string: exact search while that is cheap, then ever smaller codes."""
     lists = 2 ** round(math.log2(2 * math.sqrt(max(chunks, 1))))
     if chunks <= 100_000:
         return "Flat"
@@ -54,11 +56,12 @@ def open_index(path: Path, nprobe: int = 1, ef_search: int = 16) -> Any:
     try:
         index = faiss.read_index(str(path))
     except RuntimeError as error:
-        finding = "is damaged. Delete it and" if path.exists() else "is missing. Restore it, or"
-        raise UsageError(f"{path} {finding} run retro build again.") from error
-    if lists := faiss.try_extract_index_ivf(index):
+        raise unreadable(path) from error
+    lists = faiss.try_extract_index_ivf(index)
+    if lists:
         lists.nprobe = min(nprobe, lists.nlist)
-    if graph := _graph_of(index):
+    graph = _graph_of(index)
+    if graph:
         graph.efSearch = ef_search
     return index
 
@@ -66,7 +69,8 @@ def open_index(path: Path, nprobe: int = 1, ef_search: int = 16) -> Any:
 def _graph_of(index: Any) -> Any:
     """The HNSW graph that a search walks, if there is one."""
     faiss = _faiss()
-    if lists := faiss.try_extract_index_ivf(index):
+    lists = faiss.try_extract_index_ivf(index)
+    if lists:
         index = faiss.downcast_index(lists.quantizer)
     while isinstance(index, faiss.IndexPreTransform | faiss.IndexRefine):
         is_refined = isinstance(index, faiss.IndexRefine)
@@ -88,10 +92,15 @@ def _lists_of(index: Any) -> Any:
 
 
 class IndexBuild:
+    """One index's settings and files, and the two stages that make it: `train` and `add`."""
+
     def __init__(
-        self, database: Database, embedder: Embedder, options: IndexOptions, team: Team
+        self, database: Database, embedder: Embedder, options: IndexOptions, ranks: BuildRanks
     ) -> None:
-        self.database, self.embedder, self.options, self.team = database, embedder, options, team
+        self.database = database
+        self.embedder = embedder
+        self.options = options
+        self.ranks = ranks
         self.description = options.retro_index_str or choose_index(len(database), embedder.width)
         self.untrained = new_index(self.description, embedder.width)
         lists = _faiss().try_extract_index_ivf(self.untrained)
@@ -99,6 +108,8 @@ class IndexBuild:
         self.nprobe = options.retro_query_nprobe or min(max(16, self.lists // 16), 1024)
         usual = max(_POINTS_PER_LIST * self.lists, _POINTS_FOR_CODES)
         self.sample_size = min(options.retro_index_ntrain or usual, len(database))
+
+        # Each kind of index has a use for only some of the options.
         uses = {
             "retro_query_nprobe": lists,
             "retro_query_ef_search": _graph_of(self.untrained),
@@ -126,24 +137,25 @@ class IndexBuild:
         return blocks_of(folder, total, self.database.project.block_size)
 
     def train(self) -> None:
-        team, project = self.team, self.database.project
+        ranks = self.ranks
+        project = self.database.project
         used = math.ceil(self.sample_size * self.options.retro_index_train_load_fraction)
         if used < self.lists:
             raise UsageError(f"{self.description} cannot be trained on only {used} chunks.")
-        if team.rank == 0:
+        if ranks.rank == 0:
             pin(self.folder, {"--retro-index-ntrain": self.sample_size})
         is_done = self.empty.exists()
-        team.wait()
-        if is_done and not team.validates:
+        ranks.wait()  # All ranks must have looked before rank 0 writes it.
+        if is_done and not ranks.validates:
             return
-        team.once(self.empty, lambda: write_sample(self.database, self.sample_size))
+        ranks.on_first_rank(self.empty, lambda: write_sample(self.database, self.sample_size))
         blocks = self._blocks(self.sample_vectors, 0 if self.untrained.is_trained else used)
         if blocks and merged_path(project, "sampled").exists():
             sample = Database(project, self.database.eod, "sampled")
-            team.fill(
+            ranks.compute_blocks(
                 "training the index", blocks, lambda span: {"data": self._embed(sample, span)}
             )
-        team.once(self.empty, lambda: self._train_on(list(blocks)))
+        ranks.on_first_rank(self.empty, lambda: self._train_on(list(blocks)))
 
     def _embed(self, database: Database, rows: Any) -> np.ndarray:
         return self.embedder([database.chunk(row) for row in rows])
@@ -161,10 +173,11 @@ class IndexBuild:
 
     def add(self) -> None:
         is_done = self.added.exists()
-        self.team.wait()
-        if is_done and not self.team.validates:
+        self.ranks.wait()
+        if is_done and not self.ranks.validates:
             return
-        index, probes = open_index(self.empty), self._probes()
+        index = open_index(self.empty)
+        probes = self._probes()
         total = math.ceil(len(self.database) * self.options.retro_index_add_load_fraction)
         blocks = self._blocks(self.codes, total)
 
@@ -174,8 +187,8 @@ class IndexBuild:
             data = index.sa_encode(vectors) if _lists_of(index) else vectors
             return {"data": data, "distances": distances, "nearest": nearest + rows.start}
 
-        self.team.fill("filling the index", blocks, encode)
-        self.team.once(self.added, lambda: self._merge(index, probes, blocks))
+        self.ranks.compute_blocks("filling the index", blocks, encode)
+        self.ranks.on_first_rank(self.added, lambda: self._merge(index, probes, blocks))
 
     def _probes(self) -> np.ndarray:
         """Queries whose exact neighbours are found on the way, to measure recall with."""
@@ -184,7 +197,8 @@ class IndexBuild:
         return self._embed(source, range(0, len(source), math.ceil(len(source) / _PROBES)))
 
     def _merge(self, index: Any, probes: np.ndarray, blocks: dict[Path, range]) -> None:
-        best, lists = _faiss().ResultHeap(len(probes), RECALL_DEPTH), _lists_of(index)
+        best = _faiss().ResultHeap(len(probes), RECALL_DEPTH)
+        lists = _lists_of(index)
         for path, rows in blocks.items():
             data = np.array(read_array(path, "data"))
             if lists:
@@ -192,7 +206,9 @@ class IndexBuild:
                 index.ntotal = lists.ntotal
             else:
                 self._add(index, data)
-            best.add_result(*(np.array(read_array(path, n)) for n in ("distances", "nearest")))
+            distances = np.array(read_array(path, "distances"))
+            nearest = np.array(read_array(path, "nearest"))
+            best.add_result(distances, nearest)
         best.finalize()
         write_arrays(self.exact, {"probes": probes, "nearest": best.I})
         _save(index, self.added)

@@ -1,4 +1,8 @@
-"""The neighbours of each sample: finding them, and serving them with it."""
+"""The neighbours of each sample: finding them, and serving them with it.
+
+The build searches once for every chunk of every sample and stores rows of the database, so
+training needs neither the index nor the embedder.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -27,19 +31,23 @@ def find_neighbors(
     saved: int,
     chunks: range,
 ) -> Arrays:
-    """`chunks` counts through all samples of the blend."""
+    """One block of neighbours. `chunks` counts through all samples of the blend."""
     length = database.project.chunk_length
     per_sample = database.project.seq_length // length
     numbers = range(chunks.start // per_sample, (chunks.stop - 1) // per_sample + 1)
     samples = {number: locate(blend, number) for number in numbers}
-    queries = [samples[c // per_sample][0].reshape(-1, length)[c % per_sample] for c in chunks]
-    all_hits = index.search(embedder(queries), searched)[1]
+    queries = []
+    for chunk in chunks:
+        tokens, _, _ = samples[chunk // per_sample]
+        queries.append(tokens.reshape(-1, length)[chunk % per_sample])
+    _, all_hits = index.search(embedder(queries), searched)
 
     neighbors = np.full((len(chunks), saved), -1, np.int64)
     for chunk, hits, kept in zip(chunks, all_hits, neighbors, strict=True):
         _, corpus, sequences = samples[chunk // per_sample]
         hits = hits[hits >= 0]
         corpora, places = database.rows[hits, :2].T
+        # A hit in the sample's own document would show the model the text that it must predict.
         own = database.documents(corpus, sequences)
         others = hits[(corpora != corpus) | ~np.isin(database.documents(corpus, places), own)]
         kept[: len(others)] = others[:saved]
@@ -47,7 +55,8 @@ def find_neighbors(
 
 
 def neighbor_blocks(project: Project, split: str) -> dict[range, Path]:
-    if not (name := project.neighbor_dirs.get(split)):
+    name = project.neighbor_dirs.get(split)
+    if not name:
         return {}
     paths = (project.folder / "query" / name).glob("[0-9]*-[0-9]*.hdf5")
     return {range(*map(int, path.stem.split("-"))): path for path in sorted(paths)}
@@ -56,14 +65,15 @@ def neighbor_blocks(project: Project, split: str) -> dict[range, Path]:
 def project_problems(project: Project, neighbors: int | None, verifies: bool) -> Iterator[str]:
     """Why the project cannot give a run this many neighbours, or without any, its samples."""
     for name, prefix in zip(project.data_path[1::2], project.prefixes, strict=True):
-        if project.retrieval and project.retrieval.fingerprints.get(name) != fingerprint(
-            Corpus(prefix)
-        ):
+        retrieval = project.retrieval
+        if retrieval and retrieval.fingerprints.get(name) != fingerprint(Corpus(prefix)):
             yield f"{prefix} has changed since {project.folder} was built. Build a new project."
     for split in SPLITS:
         searched = project.neighbor_dirs.get(split)
-        folder = project.folder / "query" / str(searched)
-        if searched and (changes := changes_since_pin(folder, project.samples_of(split))):
+        if not searched:
+            continue
+        changes = changes_since_pin(project.folder / "query" / searched, project.samples_of(split))
+        if changes:
             yield (
                 f"{project.folder / 'config.json'} has changed since the neighbours were found: "
                 f"{changes}. Undo that, or run retro build with the new values."
@@ -71,7 +81,7 @@ def project_problems(project: Project, neighbors: int | None, verifies: bool) ->
             return
     if neighbors is None:
         return
-    read_array(merged_path(project, "train"), "chunks")
+    read_array(merged_path(project, "train"), "chunks")  # Raises if it is missing or damaged.
     per_sample = project.seq_length // project.chunk_length
     for split, count in zip(SPLITS, project.sample_counts, strict=True):
         blocks = neighbor_blocks(project, split)
@@ -81,8 +91,10 @@ def project_problems(project: Project, neighbors: int | None, verifies: bool) ->
                 f"{project.folder} has neighbours for {found:,} of {count * per_sample:,} {split} "
                 "chunks. Run retro build again, or pass --retro-no-verify-neighbor-count to pad."
             )
-        saved = read_array(next(iter(blocks.values())), "neighbors").shape[1] if blocks else None
-        if saved is not None and saved < neighbors:
+        if not blocks:
+            continue
+        saved = read_array(next(iter(blocks.values())), "neighbors").shape[1]
+        if saved < neighbors:
             yield f"--retro-num-neighbors {neighbors}: {project.folder} stores only {saved}."
             return
 
@@ -91,7 +103,9 @@ class Repeated(torch.utils.data.Dataset):
     """The first `count` samples of a blend, over and over."""
 
     def __init__(self, blend: Any, count: int, length: int) -> None:
-        self.blend, self.count, self.length = blend, count, length
+        self.blend = blend
+        self.count = count
+        self.length = length
         self.split = blend.split  # Megatron picks the batch size by it.
 
     def __len__(self) -> int:
@@ -105,7 +119,9 @@ class StoredNeighbors:
     """For a sample's number, `[chunks, neighbours, retrieved length]` tokens."""
 
     def __init__(self, database: Database, split: str, neighbors: int, chunks: int) -> None:
-        self.database, self.neighbors, self.chunks = database, neighbors, chunks
+        self.database = database
+        self.neighbors = neighbors
+        self.chunks = chunks
         blocks = neighbor_blocks(database.project, split)
         self.paths = {span.start: path for span, path in blocks.items()}
 
@@ -115,7 +131,11 @@ class StoredNeighbors:
         rows = np.full((per_sample, self.neighbors), -1)
         for chunk, row in enumerate(rows, sample * per_sample):
             place = chunk % project.block_size
-            if (path := self.paths.get(chunk - place)) and place < len(block := _block(path)):
+            path = self.paths.get(chunk - place)
+            if path is None:
+                continue
+            block = _block(path)
+            if place < len(block):
                 row[:] = block[place, : self.neighbors]
         return self.database.neighbors(rows, self.chunks)
 
@@ -126,8 +146,12 @@ def _block(path: Path) -> np.ndarray:
 
 
 class WithNeighbors(torch.utils.data.Dataset):
+    """Samples with their neighbours, or, if `shuffled`, with another sample's as a control."""
+
     def __init__(self, samples: Repeated, neighbors: StoredNeighbors, shuffled: bool) -> None:
-        self.samples, self.neighbors, self.split = samples, neighbors, samples.split
+        self.samples = samples
+        self.neighbors = neighbors
+        self.split = samples.split
         self.shift = samples.count // 2 if shuffled else 0
 
     def __len__(self) -> int:
@@ -139,8 +163,12 @@ class WithNeighbors(torch.utils.data.Dataset):
 
 
 class WithMockNeighbors(torch.utils.data.Dataset):
+    """Samples with random tokens for neighbours, for a run that has no project."""
+
     def __init__(self, samples: Any, shape: tuple[int, int, int], vocabulary: int) -> None:
-        self.samples, self.shape, self.vocabulary = samples, shape, vocabulary
+        self.samples = samples
+        self.shape = shape
+        self.vocabulary = vocabulary
         self.split = samples.index_split
 
     def __len__(self) -> int:
