@@ -52,13 +52,16 @@ class FusedAttention(MegatronModule, EmptyExtraState):
         super().__init__(config)
         if attn_mask_type != AttnMaskType.causal or attention_type != "self":
             raise ValueError("FusedAttention is causal self-attention only")
-        self.tp_group, self.cp_group = pg_collection.tp, pg_collection.cp
+        self.tp_group = pg_collection.tp
+        self.cp_group = pg_collection.cp
         self.scale = softmax_scale or (k_channels or config.kv_channels) ** -0.5
         self.across_ranks = all_to_all_attention if cp_comm_type == "a2a" else all_gather_attention
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer_number
         )
-        self.window = config.window_size[0] if windowed and config.window_size[0] >= 0 else None
+        self.window: int | None = None
+        if windowed and config.window_size[0] >= 0:
+            self.window = config.window_size[0]
 
         sinks = torch.zeros(config.num_attention_heads // self.tp_group.size())
         self.softmax_offset: Tensor | None
@@ -96,9 +99,14 @@ class FusedAttention(MegatronModule, EmptyExtraState):
         return output[:, 0] if packed else output
 
     def scoring(self) -> Scoring:
-        dropout = self.config.attention_dropout if self.training else 0.0
-        softcap, sinks = self.config.attn_logit_softcapping, self.softmax_offset
-        return Scoring(self.scale, dropout, self.window, softcap, sinks, self.prefer_tiles)
+        return Scoring(
+            scale=self.scale,
+            dropout=self.config.attention_dropout if self.training else 0.0,
+            window=self.window,
+            softcap=self.config.attn_logit_softcapping,
+            sinks=self.softmax_offset,
+            prefer_tiles=self.prefer_tiles,
+        )
 
     def _attend(
         self,
@@ -146,4 +154,6 @@ class FusedAttention(MegatronModule, EmptyExtraState):
 
 
 class TiledAttention(FusedAttention):
+    """For the CPUs on which `tiled_attention` is faster than torch's kernel."""
+
     prefer_tiles = True

@@ -45,8 +45,11 @@ def causal_attention(
 
     `hidden` is an optional `[batch, 1, queries, keys]` mask, true where a key must not be seen.
     """
-    queries, keys = query.shape[2], key.shape[2]
-    window = scoring.window if scoring.window is not None and scoring.window < keys - 1 else None
+    queries = query.shape[2]
+    keys = key.shape[2]
+    window = scoring.window
+    if window is not None and window >= keys - 1:
+        window = None  # It hides nothing.
     fused = scoring.is_fused_on(query.device)
     long_bf16 = query.dtype == torch.bfloat16 and queries >= _TILE_QUERIES
     if fused and hidden is None and scoring.prefer_tiles and long_bf16:
@@ -58,7 +61,8 @@ def causal_attention(
     for index, tile in enumerate(query.split(_TILE_QUERIES, dim=2)):
         rows = slice(index * _TILE_QUERIES, index * _TILE_QUERIES + tile.shape[2])
         first = keys - queries + rows.start
-        seen = slice(0 if window is None else max(0, first - window), first + tile.shape[2])
+        earliest = 0 if window is None else max(0, first - window)
+        seen = slice(earliest, first + tile.shape[2])
         bias = _band(tile, seen.stop - seen.start, window)
         inputs = (tile, key[:, :, seen], value[:, :, seen], scoring, bias)
         if fused and hidden is None:
@@ -117,7 +121,8 @@ def _unfused(
 
 def _band(tile: Tensor, keys: int, window: int | None) -> Tensor:
     """The additive mask of a tile whose last query is its last key."""
-    template = _band_template(1 << max(keys - 1, 15).bit_length(), window, tile.dtype, tile.device)
+    width = 1 << max(keys - 1, 15).bit_length()  # A power of two, so that few are cached.
+    template = _band_template(width, window, tile.dtype, tile.device)
     band = template[-tile.shape[2] :, -keys:]
     # A view lets all tiles and layers share one mask, but GPU kernels need it aligned.
     return band.clone() if devices.is_cuda(tile.device) and keys % 16 else band

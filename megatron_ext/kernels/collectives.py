@@ -30,10 +30,13 @@ class Ring:
     """Passes chunks round the ranks, and multiplies each while the next is under way."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
 
     def _pass_on(self, outgoing: Tensor, incoming: Tensor) -> list[dist.Work]:
-        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        after = (self.rank + 1) % self.size
+        before = (self.rank - 1) % self.size
         return dist.batch_isend_irecv(
             [
                 dist.P2POp(dist.isend, outgoing, group=self.group, group_peer=after),
@@ -90,7 +93,7 @@ class SymmetricMemory:
         return operator(whole, weight.T, "sum", 0, self.group_name)
 
 
-def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
+def _all_gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
     values = [None] * group.size()
     dist.all_gather_object(values, value, group)
     return values
@@ -98,7 +101,7 @@ def _gathered(value: Any, group: dist.ProcessGroup) -> list[Any]:
 
 @functools.cache
 def count_nodes(group: dist.ProcessGroup) -> int:
-    return len(set(_gathered(socket.gethostname(), group)))
+    return len(set(_all_gather(socket.gethostname(), group)))
 
 
 @functools.cache
@@ -107,11 +110,11 @@ def _are_peers(group: dist.ProcessGroup) -> bool:
     if count_nodes(group) > 1:
         return False
     own = torch.cuda.current_device()
-    others = set(_gathered(own, group)) - {own}
+    others = set(_all_gather(own, group)) - {own}
     # A rank that is shown only its own GPU calls it 0, as all the others then do.
     sees_them = len(others) == group.size() - 1 and max(others) < devices.gpu_count()
     reaches_them = sees_them and all(torch.cuda.can_device_access_peer(own, gpu) for gpu in others)
-    return all(_gathered(reaches_them, group))
+    return all(_all_gather(reaches_them, group))
 
 
 def torch_collectives(group: dist.ProcessGroup, device: torch.device) -> Collectives:

@@ -47,13 +47,16 @@ def _attend_row(
 
     # Split, not sliced: the gradient of a slice is as large as the whole sequence.
     lengths = [end - start for start, end in documents]
-    keys, values = key.split(lengths, dim=2), value.split(lengths, dim=2)
-    pieces = [
-        (document, min(run.stop, end) - start, overlap)
-        for run in positions
-        for document, (start, end) in enumerate(documents)
-        if (overlap := min(run.stop, end) - max(run.start, start)) > 0
-    ]
+    keys = key.split(lengths, dim=2)
+    values = value.split(lengths, dim=2)
+    # A piece is the queries of one run in one document: (document, keys seen, queries).
+    pieces = []
+    for run in positions:
+        for document, (start, end) in enumerate(documents):
+            stop = min(run.stop, end)
+            overlap = stop - max(run.start, start)
+            if overlap > 0:
+                pieces.append((document, stop - start, overlap))
     queries = query.split([overlap for _, _, overlap in pieces], dim=2)
     outputs = [
         causal_attention(piece, keys[document][:, :, :seen], values[document][:, :, :seen], scoring)

@@ -21,7 +21,8 @@ class Flux:
         version = getattr(self.flux, "__version__", None) or importlib.metadata.version("byte-flux")
         # 1.1 moved `transpose_weight` from AGKernel's constructor to its `forward`.
         self.is_1_0 = Version(version).release < (1, 1)
-        self.group, self.transpose_weight = group, transpose_weight
+        self.group = group
+        self.transpose_weight = transpose_weight
         if count_nodes(group) > 1:  # Flux has other operators for that, which are not used here.
             raise SharedUsageError(
                 "--parallel-linear-impl flux needs each tensor-parallel group on one node. Lower "
@@ -42,7 +43,8 @@ class Flux:
     def gather_matmul(
         self, shard: Tensor, weight: Tensor, keep_gathered: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        tokens, layout = len(shard) * self.group.size(), {"transpose_weight": self.transpose_weight}
+        tokens = len(shard) * self.group.size()
+        layout = {"transpose_weight": self.transpose_weight}
         sizes = (tokens, *weight.shape, shard.dtype, shard.dtype)
         gathered = shard.new_empty(tokens, shard.shape[1]) if keep_gathered else None
         if self.is_1_0:

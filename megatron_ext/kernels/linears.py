@@ -28,7 +28,8 @@ class _GatherThenMultiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, weight: Tensor, ops: Collectives, group: Any) -> Tensor:
         ctx.save_for_backward(shard, weight)
-        ctx.ops, ctx.group = ops, group
+        ctx.ops = ops
+        ctx.group = group
         return ops.gather_matmul(shard, weight)[0]
 
     @staticmethod

@@ -6,6 +6,7 @@ then, and the backward pass only scales it. Any other loss is right too, at the 
 pass.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -36,8 +37,10 @@ def linear_cross_entropy(
     """
     trains = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     # In fp16, a gradient underflows unless it already carries the loss scale.
-    expected = mask.float() if trains and mask is not None and hidden.dtype != torch.half else None
-    labels = (labels - (group.rank() * len(weight) if group else 0)).int()
+    anticipates_gradient = trains and hidden.dtype != torch.half
+    expected = mask.float() if anticipates_gradient and mask is not None else None
+    first_row = group.rank() * len(weight) if group else 0
+    labels = (labels - first_row).int()
     return _LinearCrossEntropy.apply(hidden, weight, labels, expected, group)
 
 
@@ -64,13 +67,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, expected = ctx.saved_tensors
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is not None and (factor := _ratio(grad, expected)) is not None:
+        gradients = ctx.gradients
+        ctx.gradients = None  # They are scaled in place, so they serve only one backward pass.
+        factor = None if gradients is None else _ratio(grad, expected)
+        if factor is not None:
             gradients = [each if each is None else each.mul_(factor) for each in gradients]
         else:
-            gradients = _sweep(
+            _, gradients = _sweep(
                 hidden, weight, labels, grad.contiguous(), ctx.group, ctx.needs_input_grad[1]
-            )[1]
+            )
         return *gradients, None, None, None
 
 
@@ -83,9 +88,10 @@ def _ratio(actual: Tensor, expected: Tensor) -> float | None:
 
 
 def tile_tokens(tokens: int, vocabulary: int, device: torch.device | str) -> int:
+    """The tokens in one tile."""
     elements = _TILE_ELEMENTS["cuda" if devices.is_cuda(device) else "cpu"]
-    tiles = min(_MOST_TILES, -(-tokens * vocabulary // elements))
-    return -(-tokens // tiles)
+    tiles = min(_MOST_TILES, math.ceil(tokens * vocabulary / elements))
+    return math.ceil(tokens / tiles)
 
 
 def _sweep(
@@ -105,13 +111,17 @@ def _sweep(
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
-        summaries.append(_summarize_across(group, logits, labels[rows]))
+        summary = _summarize_across(group, logits, labels[rows])
+        summaries.append(summary)
         if grad is not None:
-            _to_gradient(logits, labels[rows], summaries[-1][1], grad[rows])
+            log_sum = summary[1]
+            _to_gradient(logits, labels[rows], log_sum, grad[rows])
             torch.mm(logits, weight, out=grad_hidden[rows])
         if grad_weight is not None:
+            # With a beta of 0, the first tile overwrites what the empty tensor holds.
             grad_weight.addmm_(logits.T, hidden[rows], beta=int(start > 0))
-    return torch.cat(summaries, dim=1), None if grad is None else (grad_hidden, grad_weight)
+    gradients = None if grad is None else (grad_hidden, grad_weight)
+    return torch.cat(summaries, dim=1), gradients
 
 
 def _summarize_across(group: dist.ProcessGroup | None, logits: Tensor, labels: Tensor) -> Tensor:

@@ -15,9 +15,10 @@ _TILE = 128
 
 
 def beats_torch_kernel() -> bool:
-    if (capabilities := getattr(torch.cpu, "get_capabilities", None)) is not None:
-        return bool(capabilities().get("avx512_bf16") and not capabilities().get("amx_bf16"))
-    return False
+    if not hasattr(torch.cpu, "get_capabilities"):  # An older torch cannot tell.
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16"))
 
 
 def tiled_attention(
@@ -40,14 +41,17 @@ class _Band:
     """Which rows see which keys."""
 
     def __init__(self, rows: int, keys: int, sharing: int, window: int) -> None:
-        self.keys, self.sharing, self.window = keys, sharing, window
+        self.keys = keys
+        self.sharing = sharing
+        self.window = window
         self.first = keys - rows // sharing
         self.key_positions = torch.arange(keys, dtype=torch.float32)
         self.latest = self.key_positions[self.first :].repeat_interleave(sharing)
         self.earliest = self.latest - window
 
     def _rows(self, start: int, stop: int) -> slice:
-        start, stop = max(start, self.first), min(stop, self.keys)
+        start = max(start, self.first)
+        stop = min(stop, self.keys)
         return slice((start - self.first) * self.sharing, (stop - self.first) * self.sharing)
 
     def by_queries(self) -> Iterator[tuple[slice, slice]]:
@@ -106,9 +110,11 @@ class _TiledAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, sharing: int, window: int
     ) -> Tensor:
-        ctx.band = band = _Band(query.shape[1], key.shape[1], sharing, window)
+        band = _Band(query.shape[1], key.shape[1], sharing, window)
+        ctx.band = band
         ctx.scale = torch.tensor(scale)
-        outputs, log_sums = [], []
+        outputs = []
+        log_sums = []
         for rows, columns in band.by_queries():
             scores = query[:, rows] @ key[:, columns].mT
             weights, log_sum = _softmax(scores, ctx.scale, *band.limits(rows, columns))
@@ -121,12 +127,15 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sum = ctx.saved_tensors
-        band, grad = ctx.band, grad.contiguous()
+        band = ctx.band
+        grad = grad.contiguous()
         mean = _weighted_mean(output, grad)
         grad_query = torch.zeros_like(query, dtype=torch.float32)
-        grad_key, grad_value = torch.zeros_like(key), torch.zeros_like(value)
+        grad_key = torch.zeros_like(key)
+        grad_value = torch.zeros_like(value)
         for rows, columns in band.by_keys():
-            seeing, their_grad = query[:, rows].contiguous(), grad[:, rows].contiguous()
+            seeing = query[:, rows].contiguous()
+            their_grad = grad[:, rows].contiguous()
             weights, grad_scores = _softmax_backward(
                 seeing @ key[:, columns].mT,
                 their_grad @ value[:, columns].mT,

@@ -34,6 +34,7 @@ class LossHead(tensor_parallel.ColumnParallelLinear):
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
+        # `hidden` has the sequence first, and the labels have the batch first.
         results = linear_cross_entropy(
             hidden.flatten(end_dim=1),
             self.weight if weight is None else weight,

@@ -50,7 +50,8 @@ def decoder_spec(
 
 
 def layers_of_stage(config: TransformerConfig, vp_stage: int | None, pp_rank: int) -> Sequence[int]:
-    if (layout := config.pipeline_model_parallel_layout) is not None:
+    layout = config.pipeline_model_parallel_layout
+    if layout is not None:
         return layout.get_layer_id_list(LayerType.decoder, vp_stage, pp_rank)
     first = get_transformer_layer_offset(config, vp_stage, pp_rank)
     return range(first, first + get_num_layers_to_build(config, vp_stage, pp_rank))

@@ -48,6 +48,8 @@ def mtp_spec(
 
 
 class RecomputedLayer(TransformerLayer):
+    """A layer that keeps only its input, and runs again in the backward pass."""
+
     def forward(self, hidden_states: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         run = super().forward
         if not (self.training and torch.is_grad_enabled()):
@@ -59,6 +61,8 @@ class RecomputedLayer(TransformerLayer):
 
 
 class Depth(MultiTokenPredictionLayer):
+    """One depth of MTP: it predicts one token further ahead than the depth before it."""
+
     def __init__(self, *, settings: MTPSettings, vocab_size: int, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.settings = settings
