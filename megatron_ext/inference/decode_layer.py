@@ -22,8 +22,13 @@ from megatron_ext.kernels.norms import LayerNorm, RMSNorm
 
 Step = Callable[[Tensor], Tensor]
 
-_UNUSUAL_ATTENTION = "attention_output_gate rotary_interleaved qk_clip"
-_UNUSUAL_MLP = "activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset"
+# A module whose config sets any of these is left to Megatron.
+_UNUSUAL_ATTENTION = ("attention_output_gate", "rotary_interleaved", "qk_clip")
+_UNUSUAL_MLP = (
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+    "glu_linear_offset",
+)
 _FEW_ROWS = 32
 
 
@@ -54,22 +59,30 @@ def _linear(module: Any) -> Step:
 def _norm(module: Any) -> Step:
     if type(module) not in (LayerNorm, RMSNorm) or module.zero_centered:
         return module
-    shape, weight, eps = module.weight.shape, module.weight, module.eps
+    shape = module.weight.shape
+    weight = module.weight
+    eps = module.eps
     if type(module) is RMSNorm:
         return lambda hidden: torch.rms_norm(hidden, shape, weight, eps)
     bias = module.bias
     return lambda hidden: F.layer_norm(hidden, shape, weight, bias, eps)
 
 
-def _is_usual(module: Any, kind: type, unusual: str) -> bool:
-    is_set = (getattr(module.config, name) for name in unusual.split())
+def _optional_norm(module: Any) -> Step | None:
+    return None if isinstance(module, IdentityOp | None) else _norm(module)
+
+
+def _is_usual(module: Any, kind: type, unusual: tuple[str, ...]) -> bool:
+    is_set = (getattr(module.config, name) for name in unusual)
     return type(module) is kind and not any(is_set)
 
 
 def _mlp(module: Any) -> Step:
     if not _is_usual(module, MLP, _UNUSUAL_MLP):
         return _with_bias(module)
-    config, up, down = module.config, _linear(module.linear_fc1), _linear(module.linear_fc2)
+    config = module.config
+    up = _linear(module.linear_fc1)
+    down = _linear(module.linear_fc2)
     activation = module.activation_func
     if activation is F.gelu and config.bias_activation_fusion:  # What upstream's fusion computes.
         activation = functools.partial(F.gelu, approximate="tanh")
@@ -78,13 +91,17 @@ def _mlp(module: Any) -> Step:
         gate, value = up(hidden).chunk(2, dim=-1)
         return down(activation(gate) * value)
 
-    return gated if config.gated_linear_unit else lambda hidden: down(activation(up(hidden)))
+    def plain(hidden: Tensor) -> Tensor:
+        return down(activation(up(hidden)))
+
+    return gated if config.gated_linear_unit else plain
 
 
 @functools.lru_cache(maxsize=1)  # All layers of a step have the same angles.
 def _rotation(angles: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    cos, sin = angles.cos() * scale, angles.sin() * scale
-    sin[..., : sin.shape[-1] // 2] *= -1
+    cos = angles.cos() * scale
+    sin = angles.sin() * scale
+    sin[..., : sin.shape[-1] // 2] *= -1  # With the sign here, `_rotated` needs only a roll.
     return cos.to(dtype), sin.to(dtype)
 
 
@@ -101,33 +118,42 @@ def _attention(module: Any) -> Callable[[Tensor, Tensor | None], Tensor]:
     if not is_usual or config.num_query_groups < module.world_size:
         run = _with_bias(module)
         return lambda hidden, angles: run(hidden, None, rotary_pos_emb=angles)
-    qkv, out = _linear(module.linear_qkv), _linear(module.linear_proj)
-    core, scale = module.core_attention.forward, module._yarn_concentration_factor
-    groups, channels = module.num_query_groups_per_partition, config.kv_channels
+    qkv = _linear(module.linear_qkv)
+    out = _linear(module.linear_proj)
+    core = module.core_attention.forward
+    scale = module._yarn_concentration_factor
+    groups = module.num_query_groups_per_partition
+    channels = config.kv_channels
     rotates = not (config.no_rope_freq and config.no_rope_freq[module.layer_number - 1])
-    norms = module.q_layernorm, module.k_layernorm
-    query_norm, key_norm = (None if isinstance(n, IdentityOp | None) else _norm(n) for n in norms)
+    query_norm = _optional_norm(module.q_layernorm)
+    key_norm = _optional_norm(module.k_layernorm)
 
     def attend(hidden: Tensor, angles: Tensor | None) -> Tensor:
         # Each group is its queries, a key and a value.
         heads = qkv(hidden).view(*hidden.shape[:2], groups, -1, channels)
-        query, key, value = heads[..., :-2, :].flatten(2, 3), heads[..., -2, :], heads[..., -1, :]
+        query = heads[..., :-2, :].flatten(2, 3)
+        key = heads[..., -2, :]
+        value = heads[..., -1, :]
         if query_norm and key_norm:
-            query, key = query_norm(query), key_norm(key)
+            query = query_norm(query)
+            key = key_norm(key)
         if angles is not None and rotates:
             cos, sin = _rotation(angles, scale, hidden.dtype)
-            query, key = _rotated(query, cos, sin), _rotated(key, cos, sin)
+            query = _rotated(query, cos, sin)
+            key = _rotated(key, cos, sin)
         return out(core(query, key, value))
 
     return attend
 
 
 def lean_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, Any]]:
-    """For a layer whose core attention takes no mask."""
+    """What replaces `layer.forward` while decoding. Its core attention must take no mask."""
     if layer.config.fp32_residual_connection or not isinstance(layer.cross_attention, IdentityOp):
         return layer.forward
-    first_norm, second_norm = _norm(layer.input_layernorm), _norm(layer.pre_mlp_layernorm)
-    attention, mlp = _attention(layer.self_attention), _mlp(layer.mlp)
+    first_norm = _norm(layer.input_layernorm)
+    second_norm = _norm(layer.pre_mlp_layernorm)
+    attention = _attention(layer.self_attention)
+    mlp = _mlp(layer.mlp)
 
     def forward(
         hidden_states: Tensor,

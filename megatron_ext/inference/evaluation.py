@@ -1,4 +1,7 @@
-"""The loss of a stream of tokens, through a window that slides over it."""
+"""The loss of a stream of tokens, through a window that slides over it.
+
+With a stride below its length, a window's first tokens are only context for the rest.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +32,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))
+        return math.exp(min(self.loss, 700))  # Not much more overflows a float.
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,12 @@ def _loss_and_count(
 ) -> torch.Tensor:
     rows = [torch.from_numpy(tokens[start : end + 1].astype(np.int64)) for start, _, end in spans]
     batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
-    counts = torch.zeros_like(batch[:, 1:], dtype=torch.bool)
-    for row, (start, scored, end) in zip(counts, spans, strict=True):
+    is_scored = torch.zeros_like(batch[:, 1:], dtype=torch.bool)
+    for row, (start, scored, end) in zip(is_scored, spans, strict=True):
         row[scored - start : end - start] = True
-    hidden, labels = model.hidden(batch[:, :-1]).transpose(0, 1)[counts], batch[:, 1:][counts]
+    hidden = model.hidden(batch[:, :-1]).transpose(0, 1)[is_scored]
+    labels = batch[:, 1:][is_scored]
+    # The logits of a whole batch can be larger than the model, so they are made in pieces.
     size = max(1, _LOGITS_AT_ONCE // model.vocabulary)
     totals = torch.tensor([0, len(labels)], dtype=torch.float64, device=model.device)
     for first in range(0, len(labels), size):

@@ -1,4 +1,8 @@
-"""Greedy decoding, sampling and beam search: transformers' own, driving a Megatron model."""
+"""Greedy decoding, sampling and beam search: transformers' own, driving a Megatron model.
+
+An adapter makes the model look like one of transformers', so each decoding option means exactly
+what it means there.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,17 +29,21 @@ class Hypothesis:
     score: float | None = None
 
 
-class _Driven(PreTrainedModel, GenerationMixin):
-    """Takes whole sequences and keeps the cache itself, so it needs no cache API of transformers.
+class _GenerationAdapter(PreTrainedModel, GenerationMixin):
+    """A Megatron model as transformers' `generate` expects one.
 
+    It takes whole sequences and keeps the cache itself, so it needs no cache API of transformers.
     Padding is one more id, which is never chosen. A real token in its place would draw the
     repetition penalty, and a prompt's result would depend on its batch.
     """
 
     def __init__(self, model: LanguageModel, stepper: Stepper, capacity: int, beams: int) -> None:
         super().__init__(PreTrainedConfig(vocab_size=model.tokenizer.vocab_size + 1))
-        self.language_model, self.stepper, self.beams = model, stepper, beams
-        self.pad, self.kv_cache = model.tokenizer.vocab_size, Cache(capacity)
+        self.language_model = model
+        self.stepper = stepper
+        self.beams = beams
+        self.pad = model.tokenizer.vocab_size
+        self.kv_cache = Cache(capacity)
 
     @property
     def device(self) -> torch.device:
@@ -45,7 +53,8 @@ class _Driven(PreTrainedModel, GenerationMixin):
         return {"input_ids": input_ids}
 
     def forward(self, input_ids: Tensor, **_: Any) -> CausalLMOutput:
-        model, cache = self.language_model, self.kv_cache
+        model = self.language_model
+        cache = self.kv_cache
         if cache.length == 0:
             padding = (input_ids == self.pad).sum(dim=1)
             cache.padding = padding if padding.any() else None
@@ -53,7 +62,9 @@ class _Driven(PreTrainedModel, GenerationMixin):
             cache.reorder(self._parents(input_ids))
         if self.beams > 1:
             self.previous = input_ids.clone()
-        before, new = input_ids.clamp(max=self.pad - 1).tensor_split([cache.length], dim=1)
+        # Padding is masked, but it must still be an id that the embedding has.
+        tokens = input_ids.clamp(max=self.pad - 1)
+        before, new = tokens.tensor_split([cache.length], dim=1)
         positions = torch.arange(cache.length, input_ids.shape[1], device=self.device)[None]
         if cache.padding is not None:
             positions = (positions - cache.padding[:, None]).clamp(min=0)
@@ -66,7 +77,8 @@ class _Driven(PreTrainedModel, GenerationMixin):
         """For each beam, the row of the last step that it grew from."""
         now = sequences[:, :-1].unflatten(0, (-1, self.beams))
         before = self.previous.unflatten(0, (-1, self.beams))
-        within = (now[:, :, None] == before[:, None]).all(dim=3).int().argmax(dim=2)
+        is_parent = (now[:, :, None] == before[:, None]).all(dim=3)
+        within = is_parent.int().argmax(dim=2)
         firsts = torch.arange(0, len(sequences), self.beams, device=self.device)
         return (firsts[:, None] + within).flatten()
 
@@ -81,9 +93,10 @@ def search(
 ) -> list[list[Hypothesis]]:
     """The `n_best` continuations of each prompt."""
     width = max(map(len, prompts))
-    driven = _Driven(model, stepper, width + options.max_new_tokens, options.num_beams)
-    pad = driven.pad
-    rows = torch.tensor([[pad] * (width - len(p)) + p for p in prompts], device=model.device)
+    adapter = _GenerationAdapter(model, stepper, width + options.max_new_tokens, options.num_beams)
+    pad = adapter.pad
+    left_padded = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
+    rows = torch.tensor(left_padded, device=model.device)
 
     def new_tokens(sequences: Tensor) -> list[list[int]]:
         return [[token for token in row if token != pad] for row in sequences[:, width:].tolist()]
@@ -92,7 +105,7 @@ def search(
         assert stops is not None
         return torch.tensor([stops(row) for row in new_tokens(sequences)], device=model.device)
 
-    result = driven.generate(
+    result = adapter.generate(
         rows,
         generation_config=_generation_config(options, end_tokens, pad),
         stopping_criteria=[has_stopped] if stops else None,
@@ -108,10 +121,12 @@ def search(
 def _generation_config(options: DecodingOptions, ends: list[int], pad: int) -> GenerationConfig:
     settings: dict[str, Any] = {}
     if options.samples:
-        settings |= {"temperature": options.temperature or 1.0, "top_p": options.top_p or 1.0}
+        settings["temperature"] = options.temperature or 1.0
+        settings["top_p"] = options.top_p or 1.0
         settings["top_k"] = options.top_k or 0  # transformers' default would be 50.
     if options.num_beams > 1:
-        settings |= {"length_penalty": options.length_penalty, "output_scores": True}
+        settings["length_penalty"] = options.length_penalty
+        settings["output_scores"] = True
     return GenerationConfig(
         max_new_tokens=options.max_new_tokens,
         min_new_tokens=options.min_new_tokens or None,

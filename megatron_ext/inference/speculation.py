@@ -1,4 +1,8 @@
-"""Greedy decoding in which the MTP depths draft tokens, and one forward pass checks them all."""
+"""Greedy decoding in which the MTP depths draft tokens, and one forward pass checks them all.
+
+A draft is kept only where the main model would have chosen it too, so the text is that of plain
+greedy decoding, in fewer passes.
+"""
 
 from dataclasses import dataclass
 
@@ -12,6 +16,8 @@ from megatron_ext.inference.search import StopCheck
 
 @dataclass
 class Tally:
+    """How many tokens were drafted, and how many of those the main model agreed with."""
+
     drafted: int = 0
     accepted: int = 0
 
@@ -20,26 +26,30 @@ class _Drafter:
     """At position i, depth k reads the level below at i and token i + k, and guesses the next."""
 
     def __init__(self, model: LanguageModel, stepper: Stepper, capacity: int) -> None:
-        self.model, self.stepper = model, stepper
-        config, weight = model.gpt.config, model.gpt.embedding.word_embeddings.weight
+        self.model = model
+        self.stepper = stepper
+        config = model.gpt.config
+        weight = model.gpt.embedding.word_embeddings.weight
         self.caches = [Cache(capacity) for _ in range(config.mtp_num_layers)]
         self.states = weight.new_empty(len(self.caches) + 1, capacity, 1, config.hidden_size)
-        """By level, the main model's first."""
+        """Each level's hidden states. The main model's come first."""
 
     def draft(self, tokens: list[int], most: int) -> list[int]:
-        """The main model has run on all of `tokens` but the last."""
-        known, end = list(tokens), len(tokens) - 1
+        """Up to `most` guesses. The main model has run on all of `tokens` but the last."""
+        gpt = self.model.gpt
+        known = list(tokens)
+        end = len(tokens) - 1
         for index, cache in enumerate(self.caches[:most]):
             start = cache.length
             self.states[index + 1, start:end] = self._run(index, cache, known[start + index + 1 :])
-            gpt = self.model.gpt
             head = gpt.mtp_heads[index] if hasattr(gpt, "mtp_heads") else None
             known += best_tokens(self.model, self.states[index + 1, end - 1 : end], head)
             cache.length = max(0, end - index)  # The rest was computed from drafts.
         return known[len(tokens) :]
 
     def _run(self, index: int, cache: Cache, tokens: list[int]) -> Tensor:
-        gpt, start = self.model.gpt, cache.length
+        gpt = self.model.gpt
+        start = cache.length
         depth = gpt.mtp.layers[index % len(gpt.mtp.layers)]  # One layer can serve every depth.
         with self.stepper.continuing(cache, len(tokens)):
             rotary = getattr(gpt, "rotary_pos_emb", None)
@@ -77,10 +87,12 @@ def speculate(
             hidden = model.hidden(torch.tensor([inputs]))  # MTP models have no learned positions.
         drafter.states[0, start : cache.length] = hidden
         chosen = best_tokens(model, hidden[-1 - len(drafts) :], None)
-        agreed = next((i for i, draft in enumerate(drafts) if draft != chosen[i]), len(drafts))
+        agreed = 0
+        while agreed < len(drafts) and drafts[agreed] == chosen[agreed]:
+            agreed += 1
         tally.drafted += len(drafts)
         tally.accepted += agreed
-        cache.length -= len(drafts) - agreed
+        cache.length -= len(drafts) - agreed  # Forget the rejected drafts.
         for token in chosen[: agreed + 1]:
             new.append(token)
             if len(new) == most or token in end_tokens or (stops and stops(new)):

@@ -1,4 +1,8 @@
-"""The bytes that one micro-batch leaves for its backward pass, tensor by tensor."""
+"""The bytes that one micro-batch leaves for its backward pass, tensor by tensor.
+
+One formula cannot serve, since each choice of kernels keeps other tensors. All sizes are in bytes,
+on one rank.
+"""
 
 import math
 from dataclasses import dataclass
@@ -24,6 +28,7 @@ class Activations:
 
     @property
     def element(self) -> int:
+        """The bytes of one number."""
         return self.config.params_dtype.itemsize
 
     @property
@@ -31,12 +36,13 @@ class Activations:
         return self.batch * self.length / self.config.context_parallel_size
 
     @property
-    def _ranks(self) -> int:
+    def _tensor_ranks(self) -> int:
         return self.config.tensor_model_parallel_size
 
     @property
     def _own_tokens(self) -> float:
-        return self.tokens / (self._ranks if self.config.sequence_parallel else 1)
+        """The tokens of a rank's residual stream, which sequence parallelism splits."""
+        return self.tokens / (self._tensor_ranks if self.config.sequence_parallel else 1)
 
     @property
     def stream(self) -> float:
@@ -46,10 +52,11 @@ class Activations:
     @property
     def gathered(self) -> float:
         """Sequence parallelism keeps one buffer for a linear's whole input."""
-        return self.stream * self._ranks if self.config.sequence_parallel else 0
+        return self.stream * self._tensor_ranks if self.config.sequence_parallel else 0
 
-    def _split(self, width: float) -> float:
-        return self.tokens * width / self._ranks * self.element
+    def _sharded(self, width: float) -> float:
+        """A tensor of all tokens, whose width tensor parallelism splits."""
+        return self.tokens * width / self._tensor_ranks * self.element
 
     def _recomputes(self, module: str) -> bool:
         config = self.config
@@ -59,7 +66,8 @@ class Activations:
         """What the norm of a tensor of this size keeps, without its output."""
         if self.is_compiled or self.kernels == "transformer_engine":
             return size
-        return size / self.element * FLOAT * (2 if self.config.normalization == "RMSNorm" else 1)
+        fp32_copies = 2 if self.config.normalization == "RMSNorm" else 1
+        return size / self.element * FLOAT * fp32_copies
 
     def _branch(self) -> float:
         """A sublayer's norm, that norm's output, and the dropout on the sublayer's result."""
@@ -73,31 +81,41 @@ class Activations:
         config = self.config
         if config.multi_latent_attention:
             return self._latent_attention()
-        queries = self._split(config.num_attention_heads * config.kv_channels)
-        keys = self._split(max(config.num_query_groups, self._ranks) * config.kv_channels)
+        queries = self._sharded(config.num_attention_heads * config.kv_channels)
+        keys = self._sharded(max(config.num_query_groups, self._tensor_ranks) * config.kv_channels)
         kept = 2 * queries + 2 * keys  # The fused projection, and the attention's output.
         if self.kernels != "transformer_engine":  # Values are a view, which keeps all three alive.
             is_grouped = config.num_query_groups < config.num_attention_heads
-            kept += queries * (self.has_rotary or is_grouped) + keys * self.has_rotary
+            if self.has_rotary:
+                kept += queries + keys
+            elif is_grouped:
+                kept += queries
         if config.qk_layernorm:
             kept += self._norm(queries + keys)
         return kept + self._whole_sequence(2 * keys) + self._scores()
 
     def _latent_attention(self) -> float:
-        config, heads = self.config, self.config.num_attention_heads
-        latents = (
-            self._own_tokens * ((config.q_lora_rank or 0) + config.kv_lora_rank) * self.element
-        )
-        keys = self._split(heads * (config.qk_head_dim + config.qk_pos_emb_head_dim))
-        values = self._split(heads * config.v_head_dim)
-        # torch's kernel takes values as wide as the keys, so its output is copied without the rest.
-        inputs, output = (
-            (3 * keys, keys + values) if self.kernels == "torch" else (2 * keys + values, values)
-        )
-        kept = latents + self._norm(latents) * config.qk_layernorm + output
-        return (
-            kept + inputs * (not self._recomputes("mla_up_proj")) + self._whole_sequence(2 * keys)
-        )
+        config = self.config
+        heads = self.config.num_attention_heads
+        latent_width = (config.q_lora_rank or 0) + config.kv_lora_rank
+        latents = self._own_tokens * latent_width * self.element
+        keys = self._sharded(heads * (config.qk_head_dim + config.qk_pos_emb_head_dim))
+        values = self._sharded(heads * config.v_head_dim)
+        if self.kernels == "torch":
+            # Its kernel takes values as wide as the keys, so the output is copied without the rest.
+            inputs = 3 * keys
+            output = keys + values
+        else:
+            inputs = 2 * keys + values
+            output = values
+
+        kept = latents
+        if config.qk_layernorm:
+            kept += self._norm(latents)
+        kept += output
+        if not self._recomputes("mla_up_proj"):
+            kept += inputs
+        return kept + self._whole_sequence(2 * keys)
 
     def _whole_sequence(self, keys_and_values: float) -> float:
         """Our context parallelism gathers them. Transformer Engine passes them round a ring."""
@@ -107,17 +125,19 @@ class Activations:
     def _scores(self) -> float:
         if self.kernels != "local" or self._recomputes("core_attn"):
             return 0
-        copies = 1 + 1.5 * bool(self.config.attention_dropout)
-        return self._split(self.config.num_attention_heads * self.length) * copies
+        copies = 2.5 if self.config.attention_dropout else 1  # Dropout adds its output and a mask.
+        return self._sharded(self.config.num_attention_heads * self.length) * copies
 
     def _hidden_units(self, size: float, keeps_output: bool = True) -> float:
         """The input and the output of an activation function whose output has this size."""
-        return size * (1 + self.config.gated_linear_unit + keeps_output)
+        inputs = 2 if self.config.gated_linear_unit else 1
+        outputs = 1 if keeps_output else 0
+        return size * (inputs + outputs)
 
     def _mlp(self, layer: int) -> float:
         config = self.config
         if not (config.num_moe_experts and has_experts(config, layer)):
-            units = self._hidden_units(self._split(config.ffn_hidden_size))
+            units = self._hidden_units(self._sharded(config.ffn_hidden_size))
             return 0 if self._recomputes("mlp") else units
         if self._recomputes("moe"):
             return 0
@@ -125,7 +145,7 @@ class Activations:
         routed = self._own_tokens * config.moe_router_topk * config.expert_tensor_parallel_size
         width = config.moe_ffn_hidden_size / config.expert_tensor_parallel_size
         units = self._hidden_units(routed * width * self.element, not self._recomputes("moe_act"))
-        shared = self._hidden_units(self._split(config.moe_shared_expert_intermediate_size or 0))
+        shared = self._hidden_units(self._sharded(config.moe_shared_expert_intermediate_size or 0))
         router = 3 * self._own_tokens * config.num_moe_experts * FLOAT
         return routed * config.hidden_size * self.element + units + shared + router
 
@@ -134,7 +154,8 @@ class Activations:
 
     def layers(self, numbers: list[int]) -> tuple[float, float]:
         """What a run of layers keeps, and what its backward pass needs on top of that."""
-        config, sizes = self.config, [self.layer(number) for number in numbers]
+        config = self.config
+        sizes = [self.layer(number) for number in numbers]
         working = max((self._backward(number) for number in numbers), default=0)
         if config.recompute_granularity != "full" or not sizes:
             return sum(sizes), working
@@ -148,19 +169,22 @@ class Activations:
         """The gradients that are alive at once in a layer's MLP, and its weight's gradient."""
         config = self.config
         is_dense = not (config.num_moe_experts and has_experts(config, layer))
-        units = self._split(config.ffn_hidden_size) if is_dense else self._mlp(layer) / 4
-        copies = 1 + config.gated_linear_unit if self.is_compiled else 4
+        units = self._sharded(config.ffn_hidden_size) if is_dense else self._mlp(layer) / 4
+        copies = 4
+        if self.is_compiled:
+            copies = 2 if config.gated_linear_unit else 1
         recomputed = self._hidden_units(units) if is_dense and self._recomputes("mlp") else 0
         return 2 * self.stream + copies * units + recomputed
 
     @property
     def table(self) -> float:
         """The gradient of this rank's share of the vocabulary."""
-        return self.vocabulary / self._ranks * self.config.hidden_size * self.element
+        return self.vocabulary / self._tensor_ranks * self.config.hidden_size * self.element
 
     def head(self) -> tuple[float, float]:
         """What the final norm and the loss keep, and what they need on top of that."""
-        kept, words = self._norm(self.stream) + self.stream, self.vocabulary // self._ranks
+        kept = self._norm(self.stream) + self.stream
+        words = self.vocabulary // self._tensor_ranks
         if self.kernels != "torch":
             logits = self.tokens * words
             return kept + logits * FLOAT, logits * self.element + self.table

@@ -1,4 +1,4 @@
-"""A plan, for people to read."""
+"""A plan as text, for the terminal and the web page. `plan --json` has the same figures."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,6 +6,13 @@ from typing import Any
 
 from megatron_ext.preflight.planning.plan import GB, USABLE_SHARE
 
+_UNITS = {"GB": GB, "MB": 2**20}
+_PARAMETER_KINDS = {
+    "active_parameters": "active for each token",
+    "trained_parameters": "trained",
+    "padding_parameters": "in the vocabulary's padding",
+    "mtp_parameters": "in MTP",
+}
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "total")
 _CHECKED = (
     "Checked against measurement: the parameters, and the memory of the torch kernels on a CPU.\n"
@@ -14,31 +21,53 @@ _CHECKED = (
 
 
 def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
-    kinds = {"active": "active for each token", "trained": "trained"}
-    kinds |= {"padding": "in the vocabulary's padding", "mtp": "in MTP"}
-    counts = ((plan[f"{kind}_parameters"], words) for kind, words in kinds.items())
-    parts = [f"{n:,} {words}" for n, words in counts if n not in (0, plan["parameters"])]
-    yield f"parameters  {'; '.join([f'{plan["parameters"]:,}', *parts])}"
+    unit = "GB" if plan["memory"]["torch"]["peak"] > GB else "MB"
+    yield f"parameters  {_parameter_counts(plan)}"
     yield f"FLOPs       {plan['flops_per_step']:.3e} a step, {plan['flops_per_token']:.3e} a token"
-    scale, unit = (GB, "GB") if plan["memory"]["torch"]["peak"] > GB else (2**20, "MB")
+
     limit = f"{plan['usable_bytes'] / GB:.1f} GB, which is {USABLE_SHARE:.0%} of a GPU"
     for kernels, memory in plan["memory"].items():
-        yield f"\n{kernels} kernels: {'fits' if memory['fits'] else 'DOES NOT FIT'} in {limit}"
-        yield "".join(f"{title:>13}" for title in (f"{unit}, stage", "layers", *_COLUMNS))
-        for stage, same in itertools.groupby(enumerate(memory["stages"]), key=lambda pair: pair[1]):
-            ranks = [rank for rank, _ in same]
-            name = f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
-            sizes = (f"{stage[column] / scale:.2f}" for column in _COLUMNS)
-            yield "".join(f"{cell:>13}" for cell in (name, stage["layers"], *sizes))
+        verdict = "fits" if memory["fits"] else "DOES NOT FIT"
+        yield f"\n{kernels} kernels: {verdict} in {limit}"
+        yield from _memory_table(memory["stages"], unit)
     if plan["upstream_bytes"]:
-        yield f"\nMegatron's own formula gives {plan['upstream_bytes'] / scale:.2f} {unit}."
+        size = plan["upstream_bytes"] / _UNITS[unit]
+        yield f"\nMegatron's own formula gives {size:.2f} {unit}."
+
     if "layouts" in plan:
         yield f"\nThe fastest that fit with {plan['kernels']} kernels, by the cost model:"
-        yield from ["  none. Try --use-distributed-optimizer, or more GPUs."] * (
-            not plan["layouts"]
-        )
-    for layout in plan.get("layouts", []):
-        without = f", and without {' '.join(layout['remove'])}" if layout["remove"] else ""
-        figures = f"{layout['seconds_per_step']:.3g} s, {layout['peak'] / scale:.1f} {unit}"
-        yield f"  {figures}: {layout['flags']}{without}"
+        yield from _layout_lines(plan["layouts"], unit)
     yield f"\n{_CHECKED}"
+
+
+def _parameter_counts(plan: dict[str, Any]) -> str:
+    """The total, and each count that is neither none nor all of it."""
+    total = plan["parameters"]
+    parts = [f"{total:,}"]
+    for key, words in _PARAMETER_KINDS.items():
+        if plan[key] not in (0, total):
+            parts.append(f"{plan[key]:,} {words}")
+    return "; ".join(parts)
+
+
+def _memory_table(stages: list[dict[str, Any]], unit: str) -> Iterator[str]:
+    """One row for each run of pipeline stages that are alike."""
+    yield _row(f"{unit}, stage", "layers", *_COLUMNS)
+    for stage, alike in itertools.groupby(range(len(stages)), key=stages.__getitem__):
+        ranks = list(alike)
+        name = f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
+        sizes = [f"{stage[column] / _UNITS[unit]:.2f}" for column in _COLUMNS]
+        yield _row(name, stage["layers"], *sizes)
+
+
+def _row(*cells: object) -> str:
+    return "".join(f"{cell:>13}" for cell in cells)
+
+
+def _layout_lines(layouts: list[dict[str, Any]], unit: str) -> Iterator[str]:
+    if not layouts:
+        yield "  none. Try --use-distributed-optimizer, or more GPUs."
+    for layout in layouts:
+        figures = f"{layout['seconds_per_step']:.3g} s, {layout['peak'] / _UNITS[unit]:.1f} {unit}"
+        without = f", and without {' '.join(layout['remove'])}" if layout["remove"] else ""
+        yield f"  {figures}: {layout['flags']}{without}"
