@@ -31,7 +31,8 @@ def pack(sizes: Sequence[int], room: int) -> list[list[int]]:
         if place < len(spaces):
             space, chosen = spaces.pop(place)
         else:
-            space, chosen = room, len(bins)
+            space = room
+            chosen = len(bins)
             bins.append([])
         bins[chosen].append(number)
         bisect.insort(spaces, (space - sizes[number], chosen))

@@ -155,7 +155,8 @@ def _take_tokenizer(
         return
     tokenizer_files.copy_tokenizer(source, draft)
     write_json(draft / "config.json", config)  # It can pick the class.
-    args.tokenizer_type, args.tokenizer_model = "HuggingFaceTokenizer", str(draft)
+    args.tokenizer_type = "HuggingFaceTokenizer"
+    args.tokenizer_model = str(draft)
     tokens = build_tokenizer(tokenizer_config_from_args(args)).vocab_size
     if tokens > args.vocab_size:
         raise UsageError(

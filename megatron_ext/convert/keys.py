@@ -51,7 +51,8 @@ def place_of(key: str, args: Namespace) -> Place:
             key = key.replace(ours, stored)
     key = key.replace(".mtp_model_layer.", ".transformer_layer.")
 
-    index, stack = [], []
+    index = []
+    stack = []
     if in_decoder and layers_are_alike:
         key = key.replace(match[0], "decoder.layers.")
         index.append(layer)

@@ -154,7 +154,8 @@ def _run(
                 raise stop_at(encoded.problems)
             for writer, part in zip(writers, encoded.by_key, strict=True):
                 writer.append(part)
-            progress.file, progress.batch = file, batch + 1
+            progress.file = file
+            progress.batch = batch + 1
             progress.skipped += len(encoded.problems)
             progress.first_skipped = (progress.first_skipped + encoded.problems)[:_SKIPS_SHOWN]
             if time.monotonic() - saved_at >= SAVE_SECONDS:

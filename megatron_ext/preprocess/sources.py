@@ -117,13 +117,15 @@ def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
     try:
         with path.open("rb") as file:
             form, records = _records(path, file, options)
-            batch, size = [], 0
+            batch = []
+            size = 0
             for number, record, length in records:
                 batch.append((number, record if length <= options.record_limit else None))
                 size += length
                 if size >= BATCH_CHARACTERS:
                     yield RawBatch(path, form, batch, file.tell())
-                    batch, size = [], 0
+                    batch = []
+                    size = 0
             yield RawBatch(path, form, batch, path.stat().st_size)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
@@ -247,7 +249,8 @@ def _joined(lines: Iterator[tuple[int, str]], options: InputOptions) -> Records:
                 kept.append(line)
         elif kept:
             yield first, "\n".join(kept), size - 1
-            kept, size = [], 0
+            kept = []
+            size = 0
     if kept:
         yield first, "\n".join(kept).rstrip("\n"), size - 1
 

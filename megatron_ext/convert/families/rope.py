@@ -81,7 +81,8 @@ def _pop_yarn(unread: Values, latent: bool) -> Values:
     if latent and all_dim and not mscale:
         raise refusal("mscale_all_dim", all_dim, "Megatron needs an mscale beside it")
     if not (mscale and all_dim):  # transformers reads the two only as a pair.
-        mscale, all_dim = 1.0, 0.0
+        mscale = 1.0
+        all_dim = 0.0
     factor = float(unread.pop("factor"))
     return {"rotary_scaling_factor": factor, "mscale": mscale, "mscale_all_dim": all_dim}
 
@@ -99,7 +100,8 @@ def _scaling(model: Namespace) -> Values | None:
         return yarn | {key: getattr(model, dest) for key, dest in _YARN_DESTS.items()}
     if model.use_rope_scaling:
         return {"rope_type": "llama3", "factor": float(model.rope_scaling_factor)} | _LLAMA3
-    if factor := model.rotary_seq_len_interpolation_factor:
+    factor = model.rotary_seq_len_interpolation_factor
+    if factor:
         return {"rope_type": "linear", "factor": float(factor)}
     return None
 

@@ -85,7 +85,8 @@ class WordByWord:
         self._ascii_words = re.compile(in_ascii, re.ASCII)
         added = (token.content for token in backend.get_added_tokens_decoder().values())
         self._added_tokens = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self._before, self._after = _packed(before), _packed(after)
+        self._before = _packed(before)
+        self._after = _packed(after)
         self._known: dict[str, bytes] = {}
 
     def _words_of(self, text: str) -> list[str]:

@@ -31,7 +31,8 @@ _DEEPSEEK_BOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>"
 _DEEPSEEK_EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 
 # Meta cuts text at these lengths, since tiktoken's regular expressions overflow beyond them.
-_LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
+_LONGEST_TEXT = 400_000
+_LONGEST_RUN = 25_000
 _LONG_RUNS = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
 
 
@@ -164,7 +165,8 @@ def qwen(config: TokenizerConfig) -> Tokenizer:
     eod = _QWEN_SPECIALS[0]
     merges: Path | None
     if config.vocab_file and config.merge_file:
-        path, merges = Path(config.vocab_file), Path(config.merge_file)
+        path = Path(config.vocab_file)
+        merges = Path(config.merge_file)
     else:
         names = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
         path = _find(config.tokenizer_model or config.vocab_file, *names)

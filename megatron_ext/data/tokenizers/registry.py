@@ -26,7 +26,8 @@ def tokenizer_files(config: TokenizerConfig) -> dict[str, str]:
 def build_tokenizer(config: TokenizerConfig, eod_token: str | None = None) -> Tokenizer:
     if config.tokenizer_type is None:
         raise UsageError("missing --tokenizer-type.")
-    if problems := [*missing_tokenizer_flags(config), *_unusable(config)]:
+    problems = [*missing_tokenizer_flags(config), *_unusable(config)]
+    if problems:
         raise UsageError(*problems)
     try:
         tokenizer = _MAKERS.get(config.tokenizer_type, upstream_tokenizer)(config)
