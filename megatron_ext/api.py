@@ -85,9 +85,4 @@ def pretrain(
         from megatron_ext.training.run import train
 
         command = read_command(flags, extra_args_provider)
-        command.has_callers_step = forward_step is not None
-        if getattr(command.args, "predict_with_generate", False):
-            from megatron_ext.features.sft.answers import AnswerScores
-
-            callbacks = [AnswerScores(command), *callbacks]
-        train(command, args_defaults, forward_step, dataset_provider, list(callbacks))
+        train(command, args_defaults, forward_step, dataset_provider, callbacks)

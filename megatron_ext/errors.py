@@ -4,9 +4,9 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 EXIT_CODE = 2
 
@@ -14,6 +14,25 @@ EXIT_CODE = 2
 GRACE_SECONDS = 15
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+class Problem(str):
+    """A message that knows which flags it is about, so that nothing has to read its words."""
+
+    dests: frozenset[str]
+
+    def __new__(cls, text: str, *dests: str) -> Self:
+        problem = super().__new__(cls, text)
+        problem.dests = frozenset(dests)
+        return problem
+
+
+class Omission(Problem):
+    """A flag is missing or misspelt, so whatever else follows from that is not worth listing."""
+
+
+def dests_of(problems: Iterable[str]) -> set[str]:
+    return {dest for each in problems if isinstance(each, Problem) for dest in each.dests}
 
 
 class UsageError(Exception):

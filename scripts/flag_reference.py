@@ -1,7 +1,8 @@
-"""Print docs/flags.md: our own flags from their dataclasses, and the fate of each older flag."""
+"""Print docs/flags.md: our own flags from their dataclasses, and what became of older ones."""
 
 from argparse import Action, ArgumentParser
 from collections.abc import Iterator
+from typing import Any
 
 from megatron_ext.compat.imports import import_megatron
 
@@ -27,37 +28,45 @@ def _row(action: Action) -> str:
     )
 
 
-def _table(title: str, *groups: type) -> Iterator[str]:
-    from megatron.training.argument_utils import ArgumentGroupFactory
+def _table(title: str, *groups: Any, use: object = None) -> Iterator[str]:
+    from megatron_ext.arguments.parser import add_options
 
     parser = ArgumentParser(add_help=False)
     for group in groups:
-        ArgumentGroupFactory(group).build_group(parser, title)
+        others = [dest for dest, facts in group.facts().items() if use and use not in facts.uses]
+        add_options(parser, title, group, others)
+    return _rows(title, parser._actions)
+
+
+def _rows(title: str, actions: list[Action]) -> Iterator[str]:
     yield f"\n## {title}\n\n| flag | default | meaning |\n| --- | --- | --- |"
-    yield from map(_row, parser._actions)
+    yield from map(_row, actions)
 
 
 def _older_flags() -> Iterator[str]:
-    from megatron_ext.arguments.legacy.flags import FATES
+    from megatron_ext.arguments.legacy.flags import MIGRATIONS
 
-    by_fate: dict[tuple[str, str], list[str]] = {}
-    for key, fate in FATES.items():
+    by_outcome: dict[tuple[str, str], list[str]] = {}
+    for key, migration in MIGRATIONS.items():
         flag, equals, value = key.partition("=")
         suffix = {"": " (no value)", "*": " VALUE"}.get(value, f" {value}") if equals else ""
-        by_fate.setdefault((fate.kind, fate.text), []).append(f"`{flag}{suffix}`")
-    yield "\n## Older flags\n\n| flags | fate | |\n| --- | --- | --- |"
-    for (kind, text), flags in by_fate.items():
+        by_outcome.setdefault((migration.kind, migration.text), []).append(f"`{flag}{suffix}`")
+    yield "\n## Older flags\n\n| flags | now | |\n| --- | --- | --- |"
+    for (kind, text), flags in by_outcome.items():
         outcome = f"`{text.removesuffix(' {}')}`" if kind == "renamed" else text
         yield f"| {', '.join(flags)} | {kind} | {_cell(outcome)} |"
 
 
 def page() -> str:
     import_megatron()
-    from megatron_ext.arguments import groups
-    from megatron_ext.arguments.run_options import PlotOptions
-    from megatron_ext.arguments.tuning_options import ClassifyOptions, PTuneOptions, TableOptions
+    from megatron_ext.arguments.options import Use
+    from megatron_ext.arguments.parser import build_parser
+    from megatron_ext.arguments.run_options import EXTRA_CHOICES, OPTION_GROUPS
+    from megatron_ext.cli.plot import PlotOptions
     from megatron_ext.cli.ui import UIOptions
     from megatron_ext.convert import options as convert_options
+    from megatron_ext.feature import registered_features
+    from megatron_ext.features.ptuning.options import ClassifyOptions, PTuneOptions, TableOptions
     from megatron_ext.features.retro.store import options as retro_options
     from megatron_ext.inference import options as inference_options
     from megatron_ext.preflight.check import CheckOptions
@@ -66,10 +75,15 @@ def page() -> str:
     from megatron_ext.preprocess import options as data_options
 
     lines = [HEADING]
-    for name, group in groups.OPTION_GROUPS.items():
+    for name, group in OPTION_GROUPS.items():
         lines += _table(f"Training: {name}", group)
+    lines += _rows("Training: task", [build_parser()._option_string_actions["--task"]])
+    for feature in registered_features():
+        if feature.options:
+            lines += _table(f"Training: {feature.name}", feature.options, use=Use.TRAIN)
+    features = [feature.options for feature in registered_features() if feature.options]
     lines.append("\n## Training: more choices\n\n| flag | choices | meaning |\n| --- | --- | --- |")
-    for dest, (choices, meaning) in groups.EXTRA_CHOICES.items():
+    for dest, (choices, meaning) in EXTRA_CHOICES.items():
         listed = ", ".join(f"`{choice}`" for choice in choices)
         lines.append(f"| `--{dest.replace('_', '-')}` | {listed} | {meaning} |")
     lines += _table("check", CheckOptions)
@@ -81,10 +95,11 @@ def page() -> str:
     lines += _table("train-tokenizer", data_options.TokenizerTrainingOptions)
     lines += _table("import-hf", convert_options.ImportOptions)
     lines += _table("export-hf", convert_options.ExportOptions)
+    lines += _table("export-hf: features", *features, use=Use.EXPORT)
     lines += _table("import-hf and export-hf", convert_options.VerifyOptions)
     lines += _table("evaluate", inference_options.EvaluateOptions)
     lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
-    lines += _table("evaluate and generate", inference_options.NeighborOptions)
+    lines += _table("evaluate and generate: features", *features, use=Use.INFERENCE)
     lines += _table("ptune", PTuneOptions)
     lines += _table("classify", ClassifyOptions)
     lines += _table("ptune and classify", TableOptions)

@@ -46,7 +46,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture
 def argv(monkeypatch):
     """Sets `sys.argv`, and undoes what validation does to the environment."""
-    from megatron_ext.job.process import restoring_environment
+    from megatron_ext.launch.environment import restoring_environment
 
     with restoring_environment():
         yield lambda flags: monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *flags.split()])

@@ -1,15 +1,20 @@
 """A parsed command: its values, where each came from, and what is wrong with it."""
 
 import dataclasses
+import os
 import shlex
 from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
 from megatron_ext.arguments.legacy.flags import Release
-from megatron_ext.arguments.settings import TYPED, Setting
+from megatron_ext.arguments.options import Facts, Range
+from megatron_ext.arguments.settings import CHECKPOINT, TYPED, Setting
+from megatron_ext.errors import Problem
+from megatron_ext.feature import Feature, Task
 
 
 @dataclass
@@ -28,14 +33,18 @@ class Command:
     """Those that were translated or dropped."""
     dated_by: tuple[Release, str] | None = None
     """The last release that can have run this command, and the flag that shows it."""
-    final: Any = None
-    """Once validated: a copy of its config, with the values that `pretrain()` will derive."""
+    features: list[Feature] = field(default_factory=list)
+    """All of them, on or off."""
     opens_files: bool = True
     """Off where a command is judged far from its files."""
+    is_only_planned: bool = False
+    """Whether only the model matters, and not what else a run would need."""
+    reads_data: bool = True
+    """Off where the caller brings the datasets, or needs none."""
     has_callers_step: bool = False
     """Whether the caller's own forward step will read the batches."""
-    read_once: dict[str, Any] = field(default_factory=dict)
-    """What has been read from its files, and is needed again."""
+    swapped: dict[str, str] = field(default_factory=dict)
+    """The settings that --device cpu has turned off or replaced, and what became of each."""
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
@@ -43,11 +52,30 @@ class Command:
     def actions(self) -> dict[str, Action]:
         return {action.dest: action for action in reversed(self.parser._actions)}
 
+    @property
+    def facts(self) -> dict[str, Facts]:
+        """By dest, for our own options."""
+        return getattr(self.parser, "facts", {})
+
+    @property
+    def task(self) -> Task:
+        tasks = [each for each in self.features if isinstance(each, Task)]
+        return next((task for task in tasks if task.is_on()), tasks[0])
+
+    @property
+    def active(self) -> list[Feature]:
+        """The features that are on."""
+        return [each for each in self.features if each.is_on()]
+
+    def may_read(self, path: str) -> bool:
+        """Whether to open a file that defines the model. A plan does, if the file is there."""
+        return self.opens_files or (self.is_only_planned and os.path.exists(path))
+
     def given(self, dest: str) -> bool:
         """Whether the user chose this value, and so whether it may not be changed silently."""
         return dest in self.settings
 
-    def has_say(self, dest: str) -> bool:
+    def user_wrote(self, dest: str) -> bool:
         """Whether the user's word on this beats a checkpoint's, or an older default."""
         return dest in self.pinned or (self.given(dest) and self.settings[dest].is_written)
 
@@ -84,18 +112,25 @@ class Command:
             return str(self.settings[dest])
         return f"{self.flag(dest)} {shlex.quote(str(getattr(self.args, dest)))}"
 
-    def adapt(self, **defaults: Any) -> None:
+    def set_default(self, **defaults: Any) -> None:
         """Change the values that the user left alone."""
         for dest, value in defaults.items():
             if not self.given(dest):
                 setattr(self.args, dest, value)
 
-    def choose(self, dest: str, value: Any, source: str = TYPED) -> None:
+    def override(
+        self, dest: str, value: Any, source: str = TYPED, is_implied: bool = False
+    ) -> None:
         """Set a value that counts as the user's, such as one from their checkpoint."""
         setattr(self.args, dest, value)
         self.settings.pop(dest, None)
         if setting := self.setting_for(dest, value):
-            self.settings[dest] = dataclasses.replace(setting, source=source)
+            self.settings[dest] = dataclasses.replace(setting, source=source, is_implied=is_implied)
+
+    def inherit(self, dest: str, value: Any) -> None:
+        """Take a checkpoint's value, unless the user wrote one."""
+        if value != getattr(self.args, dest, None) and not self.user_wrote(dest):
+            self.override(dest, value, CHECKPOINT)
 
     def setting_for(self, dest: str, value: Any) -> Setting | None:
         """The flag and words that give `dest` this value. There are none for some defaults."""
@@ -109,6 +144,28 @@ class Command:
             if action.const == value:
                 return Setting(action.option_strings[0])
         return None
+
+    def words_for(self, dests: Iterable[str]) -> list[str]:
+        """The flags that were given for these, to pass on to another command."""
+        return [word for dest in dests if self.given(dest) for word in self.settings[dest].words]
+
+    def refusing(self, dests: str, subject: str) -> Iterator[Problem]:
+        """A problem for each of these that the user has changed."""
+        for dest in filter(self.changed, dests.split()):
+            yield Problem(f"{subject} does not support {self.spell(dest)}.", dest)
+
+    def check_range(self, dest: str, allowed: Range) -> None:
+        """A wrong value is also reset, so that the other rules can do arithmetic."""
+        value = getattr(self.args, dest, None)
+        values = value if isinstance(value, list) else [value]
+        if value is not None and not all(each in allowed for each in values):
+            self.problems.append(Problem(f"{self.spell(dest)} must be {allowed}.", dest))
+            setattr(self.args, dest, self.default(dest))
+
+    def check_own_ranges(self) -> None:
+        for dest, facts in self.facts.items():
+            if facts.range:
+                self.check_range(dest, facts.range)
 
     def drop(self, dest: str) -> None:
         setattr(self.args, dest, self.default(dest))

@@ -1,19 +1,33 @@
-"""A run's length, where it follows from something other than its own flags."""
+"""The sizes that follow from a command's layout: its replicas, its batch and its length."""
 
-from megatron_ext.arguments.command import Command
-
-
-def global_batch(command: Command) -> int:
-    args = command.args
-    model = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
-    replicas = max(1, args.world_size // (model * args.context_parallel_size))
-    return args.global_batch_size or (args.micro_batch_size or 1) * replicas
+from argparse import Namespace
+from typing import Any
 
 
-def set_length(command: Command, samples: int) -> None:
+def data_parallel_size(layout: Any, world_size: int | None = None) -> int:
+    """`layout` is a command's arguments, or a `TransformerConfig` with `world_size` beside it."""
+    model = layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size
+    replica = model * layout.context_parallel_size
+    return max(1, (world_size or layout.world_size) // replica)
+
+
+def sample_length(args: Namespace) -> int:
+    """It has two spellings until upstream's validation. 0 if neither is given."""
+    return args.seq_length or args.encoder_seq_length or 0
+
+
+def batch_unit(args: Namespace) -> int:
+    """The samples in one micro-batch on each data-parallel rank."""
+    return (args.micro_batch_size or 1) * data_parallel_size(args)
+
+
+def global_batch(args: Namespace) -> int:
+    return args.global_batch_size or batch_unit(args)
+
+
+def set_length(args: Namespace, samples: int) -> None:
     """Megatron wants it in the unit that the schedules are in."""
-    args = command.args
     if args.lr_decay_samples or args.lr_warmup_samples or args.step_batch_size_schedule:
         args.train_samples = samples
     else:
-        args.train_iters = max(1, samples // global_batch(command))
+        args.train_iters = max(1, samples // global_batch(args))

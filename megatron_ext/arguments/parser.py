@@ -8,14 +8,17 @@ import os
 import sys
 from argparse import Action, ArgumentParser
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from dataclasses import fields
+from typing import Any, NoReturn, get_type_hints
 
 from megatron.training.argument_utils import ArgumentGroupFactory
 from megatron.training.arguments import add_megatron_arguments
 
-from megatron_ext.arguments.groups import EXTRA_CHOICES, OPTION_GROUPS
+from megatron_ext.arguments.options import Options, Use
 from megatron_ext.arguments.removal import remove_original_params
+from megatron_ext.arguments.run_options import EXTRA_CHOICES, OPTION_GROUPS
 from megatron_ext.errors import UsageError
+from megatron_ext.feature import Task, registered_features
 
 ArgumentsProvider = Callable[[ArgumentParser], ArgumentParser]
 
@@ -59,28 +62,82 @@ def _expectation(action: Action, words: list[str], error: Exception) -> str:
 
 def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
     """The parser of a training run."""
-    parser = copy.deepcopy(_base_parser(sys.argv[0], *map(os.getenv, _READ_BY_UPSTREAM)))
+    variables = map(os.getenv, _READ_BY_UPSTREAM)
+    parser = copy.deepcopy(_base_parser(str(registered_features()), sys.argv[0], *variables))
     return (provider(parser) if provider else None) or parser
 
 
 @functools.lru_cache(maxsize=8)
-def _base_parser(*_what_it_depends_on: str | None) -> ArgumentParser:
+def _base_parser(*_cache_key: object) -> ArgumentParser:
     """Kept, since upstream parses its own source for the help texts, which takes half a second."""
     parser = add_megatron_arguments(Parser(description="Train a GPT with Megatron-LM's flags."))
     for title, options in OPTION_GROUPS.items():
-        ArgumentGroupFactory(options).build_group(parser, f"megatron_ext {title}")
+        add_options(parser, f"megatron_ext {title}", options)
+    tasks = dict.fromkeys(
+        each.task_name for each in registered_features() if issubclass(each, Task)
+    )
+    # Under another dest than "task", which is one that users' scripts declare.
+    parser.add_argument_group("megatron_ext task").add_argument(
+        "--task",
+        dest="training_task",
+        choices=list(tasks),
+        help="What the run trains for. By default it pretrains, unless a flag names another task.",
+    )
+    add_feature_options(parser, Use.TRAIN)
     _add_our_choices(parser)
     parser.own_defaults = {action.dest: action.default for action in reversed(parser._actions)}
     return parser
+
+
+def add_options(
+    parser: ArgumentParser, title: str, options: type, exclude: Collection[str] = ()
+) -> None:
+    """Declare a dataclass's fields as flags, and keep their facts with the parser."""
+    if issubclass(options, Options):
+        types = get_type_hints(options)
+        for field in fields(options):  # Upstream cannot read annotations that are postponed.
+            field.type = types[field.name]
+        facts = {dest: each for dest, each in options.facts().items() if dest not in exclude}
+        vars(parser).setdefault("facts", {}).update(facts)
+    ArgumentGroupFactory(options, exclude=list(exclude)).build_group(parser, title)
+
+
+def feature_dests(use: Use) -> list[str]:
+    """Those of the features' options that one kind of command takes."""
+    groups = [feature.options for feature in registered_features() if feature.options]
+    return [dest for each in groups for dest, facts in each.facts().items() if use in facts.uses]
+
+
+def add_feature_options(parser: ArgumentParser, use: Use) -> None:
+    """Declare those options, as far as the parser lacks them."""
+    declared = {action.dest for action in parser._actions}
+    new = set(feature_dests(use)) - declared
+    for feature in registered_features():
+        if feature.options and new & feature.options.facts().keys():
+            others = feature.options.facts().keys() - new
+            add_options(parser, f"megatron_ext {feature.name}", feature.options, others)
 
 
 def build_tool_parser(name: str, description: str | None, **groups: type) -> ArgumentParser:
     """The parser of another sub-command, from its dataclasses of options."""
     parser = Parser(prog=f"megatron-ext {name}", description=description)
     for title, options in groups.items():
-        ArgumentGroupFactory(options).build_group(parser, title.replace("_", " "))
+        add_options(parser, title.replace("_", " "), options)
     _add_our_choices(parser)
     return parser
+
+
+def as_sub_command(name: str, description: str | None, *groups: type) -> ArgumentsProvider:
+    """For a sub-command that takes a training run's flags, and these of its own."""
+
+    def provide(parser: ArgumentParser) -> ArgumentParser:
+        parser.prog = f"megatron-ext {name}"
+        parser.description = description
+        for options in groups:
+            add_options(parser, name, options)
+        return parser
+
+    return provide
 
 
 def borrow_arguments(parser: ArgumentParser, title: str, dests: Collection[str]) -> None:
@@ -93,9 +150,8 @@ def borrow_arguments(parser: ArgumentParser, title: str, dests: Collection[str])
 
 def _add_our_choices(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_ext choices")
-    for original in [
-        each for each in parser._actions if each.choices and each.dest in EXTRA_CHOICES
-    ]:
+    originals = [each for each in parser._actions if each.choices and each.dest in EXTRA_CHOICES]
+    for original in originals:
         dest = original.dest
         choices, explanation = EXTRA_CHOICES[dest]
         remove_original_params(parser, dest)

@@ -11,11 +11,13 @@ from megatron.training.utils import setup_multi_storage_client
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.legacy.defaults import apply_release
-from megatron_ext.arguments.legacy.flags import Fate, fate_of
-from megatron_ext.arguments.parser import ArgumentsProvider, build_parser
+from megatron_ext.arguments.legacy.flags import FlagMigration, migration_of
+from megatron_ext.arguments.options import Options
+from megatron_ext.arguments.parser import ArgumentsProvider, add_options, build_parser
 from megatron_ext.arguments.settings import Setting, split_words
-from megatron_ext.arguments.yaml.merging import settings_from_configs
-from megatron_ext.errors import UsageError
+from megatron_ext.arguments.yaml.merging import ConfigFile, read_config_files, settings_from_configs
+from megatron_ext.errors import Omission, UsageError
+from megatron_ext.feature import Task, registered_features
 from megatron_ext.launch.ranks import fill_in_ranks, require_numbers
 
 
@@ -25,9 +27,12 @@ def read_command(
     """Parse `argv`. Mistakes are collected in the result's `problems`."""
     require_numbers(os.environ)
     command = Command(build_parser(provider))
+    command.features = [kind(command) for kind in registered_features()]
     words = split_words(argv, command.parser._option_string_actions)
+    files = read_config_files(command, words)
+    _add_options_of_task(command, words, files)
     typed = list(_recognized(command, words, ignore_unknown))
-    inherited = list(_recognized(command, settings_from_configs(command, typed), False))
+    inherited = list(_recognized(command, settings_from_configs(command, files, typed), False))
     if os.environ.get("USE_FLUX_OVERLAP", "0").lower() not in ("", "0", "false"):
         inherited.insert(0, Setting("--parallel-linear-impl", ("flux",), "USE_FLUX_OVERLAP"))
     # The last setting wins. Words before the first flag must stay in front, or a flag takes them.
@@ -46,7 +51,27 @@ def read_command(
     if getattr(args, "disable_msc_deprecated", False):
         args.enable_msc = False
     setup_multi_storage_client(getattr(args, "enable_msc", False))
+    if getattr(args, "training_task", None):
+        command.restore_removed()
+        for task in command.features:
+            if isinstance(task, Task) and task.is_chosen():
+                task.set_defaults()
     return command
+
+
+def _add_options_of_task(command: Command, typed: list[Setting], files: list[ConfigFile]) -> None:
+    """They must be declared before parsing, so --task is read from the words themselves."""
+    parser = command.parser
+    if getattr(parser._option_string_actions.get("--task"), "dest", None) != "training_task":
+        return
+    entries = [entry for file in files for entry in file.entries]
+    names = [entry.value for entry in entries if entry.path[-1] == "task" and entry.value]
+    names += [" ".join(setting.values) for setting in typed if setting.flag == "--task"]
+    for task in command.features:
+        if isinstance(task, Task) and [task.task_name] == names[-1:]:
+            for options in task.own_options:
+                add_options(parser, f"megatron_ext {task.name}", options)
+                command.own_defaults.update(vars(options()))
 
 
 def read_tool_command(
@@ -56,7 +81,8 @@ def read_tool_command(
     unneeded: Mapping[str, str] = {},
 ) -> Command:
     """Parse another sub-command's flags. The mappings give flags that it lacks, and why."""
-    command, settings = Command(parser), []
+    command = Command(parser)
+    settings = []
     for setting in split_words(argv, parser._option_string_actions):
         flag = setting.flag.replace("_", "-")
         if flag in refused:
@@ -66,7 +92,17 @@ def read_tool_command(
         else:
             settings.append(setting)
     _parse(command, list(_recognized(command, settings, False)), False)
+    command.check_own_ranges()
     return command
+
+
+def take_own_options[T: Options](command: Command, kind: type[T]) -> T:
+    """A sub-command's options, which are then no part of the training command that it judges."""
+    for dest, facts in kind.facts().items():
+        if facts.range:
+            command.check_range(dest, facts.range)
+        command.settings.pop(dest, None)
+    return kind.from_args(command.args)
 
 
 def _recognized(
@@ -79,11 +115,17 @@ def _recognized(
         flag = setting.flag if setting.flag in flags else by_dashed_name.get(dashed)
         # What a provider has declared is its own business.
         is_ours = flag is None or flags[flag].dest in command.own_defaults
-        fate = fate_of(dashed, setting.values, flag is not None) if command.own_defaults else None
+        migration = (
+            migration_of(dashed, setting.values, flag is not None) if command.own_defaults else None
+        )
         if not setting.flag:
             yield setting
-        elif fate and is_ours and not (fate.kind == "gone" and flag is None and ignore_unknown):
-            yield from _modernized(command, setting, fate)
+        elif (
+            migration
+            and is_ours
+            and not (migration.kind == "gone" and flag is None and ignore_unknown)
+        ):
+            yield from _modernized(command, setting, migration)
         elif flag:
             yield dataclasses.replace(setting, flag=flag)
         elif ignore_unknown:
@@ -91,19 +133,19 @@ def _recognized(
         else:
             close = difflib.get_close_matches(setting.flag, flags, n=1, cutoff=0.7)
             hint = f"Did you mean {close[0]}?" if close else "--help lists all flags."
-            command.problems.append(f"unknown flag {setting}. {hint}")
+            command.problems.append(Omission(f"unknown flag {setting}. {hint}"))
 
 
-def _modernized(command: Command, old: Setting, fate: Fate) -> Iterator[Setting]:
+def _modernized(command: Command, old: Setting, migration: FlagMigration) -> Iterator[Setting]:
     command.older_flags.add(old.flag.replace("_", "-"))
-    if fate.last_release:
-        command.date(fate.last_release, old.flag)
-    if fate.kind == "gone":
-        command.problems.append(f"{old} is gone from megatron-core 0.21. {fate.text}")
-    elif fate.kind == "dropped":
-        command.notices.append(f"{old} is dropped: {fate.text}.")
+    if migration.last_release:
+        command.date(migration.last_release, old.flag)
+    if migration.kind == "gone":
+        command.problems.append(f"{old} is gone from megatron-core 0.21. {migration.text}")
+    elif migration.kind == "dropped":
+        command.notices.append(f"{old} is dropped: {migration.text}.")
     else:
-        flag, *words = fate.text.split()
+        flag, *words = migration.text.split()
         values = old.values if words == ["{}"] else tuple(words)
         new = Setting(flag, values, old.source)
         command.notices.append(f"{old} is now {shlex.join(new.words)}.")

@@ -8,7 +8,6 @@ TYPED = "command line"
 CHECKPOINT = "checkpoint"
 CALLER = "the caller's default"
 OLD_DEFAULT = "--megatron-version"
-PROJECT = "Retro project"
 
 
 @dataclass(frozen=True)
@@ -18,11 +17,13 @@ class Setting:
     flag: str
     values: tuple[str, ...] = ()
     source: str = TYPED
+    is_implied: bool = False
+    """Whether it follows from a file that another flag names."""
 
     @property
     def is_written(self) -> bool:
         """Whether someone wrote this for this run, on the command line or in a file."""
-        return self.source not in (CHECKPOINT, CALLER, OLD_DEFAULT, PROJECT)
+        return self.source not in (CHECKPOINT, CALLER, OLD_DEFAULT) and not self.is_implied
 
     @property
     def words(self) -> list[str]:

@@ -19,13 +19,19 @@ from megatron_ext.compat.storages import on_the_host
 _FOLDER = "callbacks"
 
 
-def _by_name(callbacks: Iterable[Any]) -> dict[str, Any]:
-    named, seen = {}, Counter[str]()
-    for callback in callbacks:
+NamedCallbacks = Iterable[tuple[str, Any]]
+"""A feature's callback has the name that it gave. Any other has its class's."""
+
+
+def _by_name(callbacks: NamedCallbacks) -> dict[str, Any]:
+    """Those with a state. A second of one name gets a number."""
+    stateful = {}
+    seen = Counter[str]()
+    for name, callback in callbacks:
         if hasattr(callback, "state_dict"):
-            seen[kind := type(callback).__name__] += 1
-            named[kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"] = callback
-    return named
+            seen[name] += 1
+            stateful[name if seen[name] == 1 else f"{name}-{seen[name]}"] = callback
+    return stateful
 
 
 def _as_json(state: Any) -> str | None:
@@ -37,16 +43,19 @@ def _as_json(state: Any) -> str | None:
         return None
 
 
-def save_states(callbacks: Iterable[Any], step: Path) -> None:
+def save_states(callbacks: NamedCallbacks, step: Path) -> None:
     for name, callback in _by_name(callbacks).items():
         state = callback.state_dict()
-        text, folder = [_as_json(state)], step / _FOLDER
-        dist.broadcast_object_list(text, 0)
-        if dist.get_rank() == 0:
-            (folder if text[0] else folder / name).mkdir(parents=True, exist_ok=True)
-            if text[0]:
-                (folder / f"{name}.json").write_text(text[0])
-        if not text[0]:
+        folder = step / _FOLDER
+        shared = [_as_json(state)]
+        dist.broadcast_object_list(shared, 0)
+        if text := shared[0]:
+            if dist.get_rank() == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"{name}.json").write_text(text)
+        else:  # It has tensors, which may be sharded.
+            if dist.get_rank() == 0:
+                (folder / name).mkdir(parents=True, exist_ok=True)
             dist.barrier()
             dist_checkpointing.save({"state": state}, str(folder / name))
 
@@ -64,7 +73,7 @@ def _placed_like(loaded: Any, present: Any) -> Any:
     return loaded
 
 
-def load_states(callbacks: Iterable[Any], step: Path) -> list[str]:
+def load_states(callbacks: NamedCallbacks, step: Path) -> list[str]:
     """Returns the names of those that have none there."""
     absent = []
     for name, callback in _by_name(callbacks).items():

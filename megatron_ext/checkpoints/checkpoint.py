@@ -13,11 +13,11 @@ from megatron.training import checkpointing
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.checkpoints.folders import step_folder, tracked_step
+from megatron_ext.checkpoints.finding import find_step, what_else_it_is
+from megatron_ext.checkpoints.folders import step_folder, step_of, tracked_step
 from megatron_ext.checkpoints.frozen_base import find_base
 from megatron_ext.checkpoints.stored_args import read_stored_args
 from megatron_ext.errors import UsageError
-from megatron_ext.features.retro.rules import stored_retro
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,13 @@ class Checkpoint:
     @property
     def kernels(self) -> dict[str, Any]:
         """The fields of the `Kernels` that saved it. There are none if all were Megatron's."""
-        return self.run_config.get("model", {}).get("kernels", {})
+        return self.our_settings.get("kernels", {})
+
+    @property
+    def our_settings(self) -> dict[str, Any]:
+        """The fields that our `GPTConfig` adds. They can stand in either of two places."""
+        model = self.run_config.get("model", {})
+        return (model.get("extra_checkpoint_metadata") or {}).get("megatron_ext", model)
 
     @property
     def device(self) -> str:
@@ -55,24 +61,23 @@ class Checkpoint:
         shape = self.shapes.get("embedding.word_embeddings.weight")
         return shape[0] if shape else None
 
-    def lacks_retrieval_of(self, args: Namespace) -> bool:
-        """Whether the run fits Retro to a GPT."""
-        return args.retro_add_retriever and not stored_retro(self.args)
-
 
 def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkpoint | None:
     args = command.args
     has_first = not checkpointing.checkpoint_exists(args.load) and args.pretrained_checkpoint
     dest = "pretrained_checkpoint" if has_first else "load"
+    root = getattr(args, dest)
     try:
-        tracked = _tracked_step(getattr(args, dest), config)
-        folder = _later_non_persistent_step(getattr(args, dest), tracked, config) or tracked
+        tracked = find_step(root, config.checkpoint.ckpt_step, []) if root else None
+        folder = _later_non_persistent_step(root, tracked, config) or tracked
         if folder is None:
             _require_no_checkpoint(command, dest)
             return None
         weights_only = args.finetune or dest != "load" or folder.name == "release"
-        run_config, has_index = folder / "run_config.yaml", (folder / "metadata.json").exists()
-        base = find_base(stored := read_stored_args(args, dest)[1], args.base_checkpoint)
+        run_config = folder / "run_config.yaml"
+        has_index = (folder / "metadata.json").exists()
+        _, stored = read_stored_args(args, dest)
+        base = find_base(stored, args.base_checkpoint)
         tensors = load_tensors_metadata(str(base or folder)) if has_index else {}
         return Checkpoint(
             folder,
@@ -88,16 +93,6 @@ def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkp
         raise
     except (Exception, SystemExit) as error:  # Each of its formats fails in ways of its own.
         raise UsageError(f"{command.spell(dest)}: cannot read the checkpoint: {error}") from error
-
-
-def _tracked_step(root: str | None, config: PretrainConfigContainer) -> Path | None:
-    if root is None or not checkpointing.checkpoint_exists(root):
-        return None
-    folder = Path(checkpointing.get_load_checkpoint_path(root, config.checkpoint))
-    if "://" not in root and not folder.is_dir():
-        present = ", ".join(sorted(path.name for path in Path(root).glob("iter_*"))[-5:])
-        raise UsageError(f"{folder} does not exist. {root} has: {present or 'no checkpoint'}.")
-    return folder
 
 
 def _later_non_persistent_step(
@@ -124,14 +119,15 @@ def _has_state_by_position(folder: Path, stored: Namespace | None) -> bool:
 
 def _require_no_checkpoint(command: Command, dest: str) -> None:
     """Only a run that may be on its first start is allowed to find nothing."""
-    args, root = command.args, getattr(command.args, dest)
-    is_one_step = root and Path(root).name.startswith("iter_") and os.path.isdir(root)
-    hint = f" Give its parent folder, {Path(root).parent}, and --ckpt-step." if is_one_step else ""
+    args = command.args
+    root = getattr(args, dest)
+    hint = what_else_it_is(root) if root else ""
     insist = "finetune pretrained_checkpoint ckpt_step exit_on_missing_checkpoint skip_train"
     will_resume = root and args.save and os.path.realpath(root) == os.path.realpath(args.save)
     is_folder = root and os.path.isdir(root)
     holds_other_files = root and os.path.exists(root) and (not is_folder or os.listdir(root))
-    is_wrong = hint or (holds_other_files and not will_resume)
+    is_one_step = root and step_of(Path(root)) is not None and is_folder
+    is_wrong = is_one_step or (holds_other_files and not will_resume)
     if root and (is_wrong or any(getattr(args, each) for each in insist.split())):
         raise UsageError(
             f"{command.spell(dest)}: no checkpoint there, so the run would start from random "

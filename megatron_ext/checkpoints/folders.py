@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from megatron_ext.errors import UsageError
+from megatron_ext.files.versions import require_known_version
 
 MANIFEST = "megatron_ext.json"
 MANIFEST_VERSION = 1
@@ -16,7 +17,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 LATEST_STATE = "latest_train_state.pt"
 
 _STEP_NAME = re.compile("iter_([0-9]{7}|[1-9][0-9]{7,})")
-_ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_BYTES = 22
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     try:
         values = json.loads(path.read_bytes())
-        if values["version"] > MANIFEST_VERSION:
-            raise UsageError(f"{folder} was written by a newer megatron_ext. Upgrade to read it.")
+        require_known_version(values["version"], MANIFEST_VERSION, folder)
         return Manifest(
             str(values["run"]),
             {name: int(size) for name, size in values["sizes"].items()},
@@ -59,13 +60,26 @@ def step_folder(root: str | Path, step: int) -> Path:
     return Path(root, f"iter_{step:07d}")
 
 
+def step_of(folder: Path) -> int | None:
+    """The number in a step's name."""
+    match = _STEP_NAME.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
 def steps_in(root: str | Path) -> dict[int, Path]:
     """The oldest first."""
-    folders = (path for path in Path(root).glob("iter_*") if _STEP_NAME.fullmatch(path.name))
-    return dict(sorted((int(path.name[5:]), path) for path in folders if path.is_dir()))
+    found = ((step_of(path), path) for path in Path(root).glob("iter_*") if path.is_dir())
+    return dict(sorted((step, path) for step, path in found if step is not None))
 
 
-def flaw(folder: Path) -> str | None:
+def absent(folder: Path) -> UsageError:
+    present = ", ".join(path.name for path in list(steps_in(folder.parent).values())[-5:])
+    return UsageError(
+        f"{folder} does not exist. {folder.parent} has: {present or 'no numbered step'}."
+    )
+
+
+def corruption_reason(folder: Path) -> str | None:
     """Why a checkpoint is not whole. No tensor is read, and no pickle."""
     try:
         manifest = read_manifest(folder)
@@ -84,14 +98,16 @@ def _wrong_sizes(folder: Path, manifest: Manifest) -> Iterator[str]:
 
 def _cut_files(folder: Path) -> Iterator[str]:
     """Each format's files end in a zip archive, and a distributed one's index is written last."""
-    shards, pickles = list(folder.glob("*.distcp")), list(folder.glob("mp_rank_*/*.pt"))
+    shards = list(folder.glob("*.distcp"))
+    pickles = list(folder.glob("mp_rank_*/*.pt"))
     if not (shards or pickles or (folder / "metadata.json").exists()):
         yield "it has no weights"
     if shards and not (folder / ".metadata").exists():
         yield ".metadata is missing"
     for path in shards + pickles:
         with path.open("rb") as file:
-            file.seek(max(0, (size := os.fstat(file.fileno()).st_size) - _ZIP_END_BYTES))
+            size = os.fstat(file.fileno()).st_size
+            file.seek(max(0, size - _ZIP_END_BYTES))
             if (size or path in pickles) and not file.read().startswith(_ZIP_END):
                 yield f"{path.relative_to(folder)} is cut short"
 
@@ -101,7 +117,7 @@ def tracked_step(root: str | Path) -> int | None:
     path = Path(root, TRACKER)
     if not path.is_file():
         return None
-    text = path.read_bytes().decode("utf-8", "replace").strip()
+    text = path.read_text("ascii", "replace").strip()  # Megatron reads it too, and no other way.
     if text == "release":
         return None
     if not text:  # Megatron's own saving was killed while it wrote.
@@ -125,23 +141,27 @@ def step_to_load(root: str, asked: int | None, notices: list[str]) -> int | None
     """`None` leaves the choice to Megatron, which ignores the tracker file where it can."""
     if "://" in root:
         return asked
-    if not (wanted := asked or tracked_step(root)):
-        if not (wanted := _step_of_latest_state(root)):
+    wanted = asked or tracked_step(root)
+    if not wanted:
+        wanted = _step_of_latest_state(root)
+        if not wanted:
             return asked
         if Path(root, TRACKER).exists():  # It says release or 0, which --ckpt-step cannot.
             raise UsageError(
                 f"{Path(root, LATEST_STATE)} names step {wanted}, and Megatron goes by it. "
                 f"To go back to what {TRACKER} names, delete {LATEST_STATE}."
             )
-    steps, folder = steps_in(root), step_folder(root, wanted)
+    steps = steps_in(root)
+    folder = step_folder(root, wanted)
     if wanted not in steps:
-        present = ", ".join(path.name for path in list(steps.values())[-5:])
-        raise UsageError(f"{folder} does not exist. {root} has: {present or 'no numbered step'}.")
-    if not (reason := flaw(folder)):
+        raise absent(folder)
+    reason = corruption_reason(folder)
+    if not reason:
         return wanted
-    older = (step for step in reversed(steps) if step < wanted and not flaw(steps[step]))
-    if asked or not (whole := next(older, None)):
-        others = "" if asked else " No older checkpoint there is whole."
-        raise UsageError(f"{folder} is torn: {reason}.{others}")
-    notices.append(f"WARNING: {folder} is torn: {reason}. Going back to step {whole}.")
-    return whole
+    if asked:
+        raise UsageError(f"{folder} is torn: {reason}.")
+    for step in reversed(steps):
+        if step < wanted and not corruption_reason(steps[step]):
+            notices.append(f"WARNING: {folder} is torn: {reason}. Going back to step {step}.")
+            return step
+    raise UsageError(f"{folder} is torn: {reason}. No older checkpoint there is whole.")

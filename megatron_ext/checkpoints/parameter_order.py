@@ -15,6 +15,7 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.utils import unwrap_model
 from megatron.training.config import PretrainConfigContainer
 
+from megatron_ext.arguments.options import flag_of
 from megatron_ext.checkpoints.checkpoint import Checkpoint
 from megatron_ext.checkpoints.folders import read_manifest
 from megatron_ext.errors import SharedUsageError
@@ -49,10 +50,10 @@ def _layers(args: Namespace, kernels: Mapping[str, Any]) -> str:
             parts.append("grouped experts")
             switches += _OF_EXPERTS
         else:
-            parts.append("separate experts" + " (--no-moe-grouped-gemm)" * is_fused)
+            parts.append("separate experts" + (" (--no-moe-grouped-gemm)" if is_fused else ""))
     if is_fused and getattr(args, "multi_latent_attention", None):
         switches += _OF_LATENT_ATTENTION
-    parts += [f"--{dest.replace('_', '-')}" for dest in switches if getattr(args, dest, None)]
+    parts += [flag_of(dest) for dest in switches if getattr(args, dest, None)]
     return " and ".join(parts)
 
 

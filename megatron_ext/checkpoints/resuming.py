@@ -1,12 +1,15 @@
 """Where a run starts from, with one command line for its first start and every later one."""
 
 import os
+from argparse import Namespace
+from contextlib import suppress
 
 from megatron.training.checkpointing import checkpoint_exists
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.checkpoints.finding import run_and_step
 from megatron_ext.checkpoints.folders import TRACKER, step_to_load, steps_in
-from megatron_ext.errors import collecting
+from megatron_ext.errors import UsageError, collecting
 
 
 def resume_if_saved(command: Command) -> None:
@@ -15,9 +18,7 @@ def resume_if_saved(command: Command) -> None:
         return
     if not args.save:
         command.problems.append("--auto-resume needs --save.")
-    elif (
-        args.ckpt_step and args.load and os.path.realpath(args.load) == os.path.realpath(args.save)
-    ):
+    elif _steps_back_in_place(args):
         command.problems.append(
             "--auto-resume cannot tell a step back from a restart. Give --ckpt-step a new --save."
         )
@@ -32,10 +33,29 @@ def resume_if_saved(command: Command) -> None:
         )
 
 
+def _steps_back_in_place(args: Namespace) -> bool:
+    with suppress(UsageError):  # `settle_step` reports it.
+        root, step = run_and_step(args.load or "", args.ckpt_step)
+        return bool(step and root) and os.path.realpath(root) == os.path.realpath(args.save)
+    return False
+
+
 def settle_step(command: Command) -> None:
+    """Megatron takes a run's folder and a number, and would load a torn step."""
     args = command.args
-    roots = filter(checkpoint_exists, [args.load, args.pretrained_checkpoint])
-    # Megatron itself compares a non-persistent checkpoint with the tracked one.
-    if command.opens_files and not args.non_persistent_ckpt_type and (root := next(roots, None)):
+    if not command.opens_files:
+        return
+    for dest in ("load", "pretrained_checkpoint"):
+        if not getattr(args, dest):
+            continue
         with collecting(command.problems):
-            args.ckpt_step = step_to_load(root, args.ckpt_step, command.notices)
+            root, step = run_and_step(getattr(args, dest), args.ckpt_step)
+            if not checkpoint_exists(root):
+                continue
+            setattr(args, dest, root)
+            # Megatron itself compares a non-persistent checkpoint with the tracked one.
+            is_megatrons_choice = args.non_persistent_ckpt_type
+            args.ckpt_step = (
+                step if is_megatrons_choice else step_to_load(root, step, command.notices)
+            )
+        return

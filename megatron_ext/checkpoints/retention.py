@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.arguments.run_options import RetentionOptions
-from megatron_ext.checkpoints.folders import Manifest, flaw, read_manifest, steps_in
+from megatron_ext.checkpoints.folders import Manifest, corruption_reason, read_manifest, steps_in
 from megatron_ext.errors import UsageError
 
 
@@ -15,8 +15,9 @@ def own_checkpoints(root: Path, run: str, newest: int) -> dict[int, Manifest]:
     for step, folder in steps_in(root).items():
         with suppress(ValueError, UsageError):  # Damaged, or of a newer version.
             manifest = read_manifest(folder)
-            if manifest and manifest.run == run and step <= newest and not folder.is_symlink():
-                own |= {} if flaw(folder) else {step: manifest}
+            is_candidate = step <= newest and not folder.is_symlink()
+            if is_candidate and manifest and manifest.run == run and not corruption_reason(folder):
+                own[step] = manifest
     return own
 
 

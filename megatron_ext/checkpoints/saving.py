@@ -5,6 +5,7 @@ to it, and only after that is anything deleted.
 """
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -19,13 +20,14 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.checkpoints import callback_state, folders, parameter_order, retention
+from megatron_ext.compat.optimizer import make_adam_resumable
 from megatron_ext.compat.storages import on_the_host
 from megatron_ext.errors import RunFailure, print_notices
 from megatron_ext.files.atomic import sync, write_atomically
-from megatron_ext.training import failures
-from megatron_ext.training.validation import Scores
 
 STAGING = ".saving"
+# How torch's zip writer reports a write that the system refused.
+_FAILED_WRITE = re.compile(r"file write failed|unexpected pos|iostream error")
 
 
 class Saver(Callback):
@@ -33,16 +35,15 @@ class Saver(Callback):
         self,
         config: PretrainConfigContainer,
         options: RetentionOptions,
-        scores: Scores,
-        callbacks: list[Callback],
+        scores_at: Callable[[int], dict[str, float]],
         resumed: Path | None,
     ) -> None:
-        self.options, self.scores, self.callbacks, self.resumed = (
-            options,
-            scores,
-            callbacks,
-            resumed,
-        )
+        """`scores_at` gives the results of a step's validation, if it had one."""
+        self.options = options
+        self.scores_at = scores_at
+        self.resumed = resumed
+        self.callbacks: list[tuple[str, Callback]] = []
+        """By name. The states of these are saved with each step."""
         save = config.checkpoint.save
         # Object stores have no rename, and a run that only dumps logits writes no weights.
         is_plain = save and "://" not in save and not config.train.freeze_all_layers
@@ -57,6 +58,7 @@ class Saver(Callback):
         self.parameter_order: str | None = None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
+        make_adam_resumable(context.optimizer)  # If no load has done it.
         self.parameter_order = parameter_order.fingerprint(context.model, context.optimizer)
         if self.root:
             self.checkpoint.save_retain_interval = None  # Upstream would look in the hidden folder.
@@ -72,10 +74,12 @@ class Saver(Callback):
         """In place of upstream's `save_checkpoint`, which it is given."""
         if self.root is None or options.get("save") or options.get("non_persistent_ckpt"):
             return upstream(step, *args, **options)
-        root, staging, notify = self.root, self.root / STAGING, options.pop("on_saved", None)
+        root = self.root
+        staging = root / STAGING
+        notify = options.pop("on_saved", None)
         if self.newest and self.newest.resolve() == folders.step_folder(root, step).resolve():
             return None
-        scores = self.scores.at(step)
+        scores = self.scores_at(step)
 
         def publish() -> None:
             with self._explaining_failure(step):
@@ -92,12 +96,14 @@ class Saver(Callback):
             return upstream(step, *args, **options, save=str(staging), on_saved=publish)
 
     def _publish(self, root: Path, step: int, scores: dict[str, float]) -> None:
-        staging, target = root / STAGING, folders.step_folder(root, step)
+        staging = root / STAGING
+        target = folders.step_folder(root, step)
         draft = folders.step_folder(staging, step)
         for states in staging.glob(f"state_{step}/*"):
             states.rename(draft / states.name)
         paths = sorted(draft.rglob("*"))
-        sizes = {str(p.relative_to(draft)): p.stat().st_size for p in paths if p.is_file()}
+        files = [path for path in paths if path.is_file()]
+        sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
         manifest = folders.Manifest(self.run, sizes, scores, self.parameter_order)
         write_atomically(draft / folders.MANIFEST, manifest.to_bytes())
         for path in [*paths, draft]:
@@ -126,12 +132,15 @@ class Saver(Callback):
     def _passed(self, root: Path, step: int) -> set[int]:
         """This run's steps from before a step back, which it has now reached or passed again."""
         steps = folders.steps_in(root)
-        last = next((n for n in steps if self.newest and steps[n].name == self.newest.name), step)
-        later = {n for n in steps if last < n <= step}
+        last = folders.step_of(self.newest) if self.newest else None
+        if last is None or last not in steps:
+            return set()
+        later = {number for number in steps if last < number <= step}
         return later and later & retention.own_checkpoints(root, self.run, step).keys()
 
     def _delete_expired(self, root: Path, newest: int) -> None:
-        if not (self.retain_interval or self.options != RetentionOptions()):
+        limits = self.options.keep_last_checkpoints, self.options.keep_best_checkpoints
+        if not (self.retain_interval or any(limits)):
             return
         own = retention.own_checkpoints(root, self.run, newest)
         scores = {step: manifest.validation for step, manifest in own.items()}
@@ -147,16 +156,16 @@ class Saver(Callback):
         try:
             yield
         except (OSError, RuntimeError, CheckpointException) as error:
-            if not (reason := failures.write_failure(error)):
+            if not (reason := write_failure(error)):
                 raise
             free = shutil.disk_usage(self.root).free / 1e6
             shutil.rmtree(self.root / STAGING, ignore_errors=True)
             raise RunFailure(
                 f"the save of step {step} failed: {reason} ({free:,.0f} MB were free in "
-                f"{self.root}). {self.way_on()}"
+                f"{self.root}). {self.resume_hint()}"
             ) from error
 
-    def way_on(self) -> str:
+    def resume_hint(self) -> str:
         if not self.newest:
             return "The run has no checkpoint yet."
         return f"{self.newest} is intact, and --auto-resume continues from it."
@@ -170,3 +179,15 @@ def _set_aside(folder: Path, why: str) -> None:
 def _delete(folder: Path) -> None:
     """It vanishes at once, so that no half of it is ever taken for a checkpoint."""
     shutil.rmtree(folder.rename(folder.parent / STAGING / f"deleted_{folder.name}"))
+
+
+def write_failure(error: BaseException | None) -> str | None:
+    """Why a file could not be written, if that is what `error` comes down to."""
+    if isinstance(error, CheckpointException):
+        return next(filter(None, (write_failure(e) for e, _ in error.failures.values())), None)
+    if error is None:
+        return None
+    if isinstance(error, OSError):
+        return os.strerror(error.errno) if error.errno else str(error)
+    vague = "the disk refused a write" if _FAILED_WRITE.search(str(error)) else None
+    return write_failure(error.__cause__ or error.__context__) or vague

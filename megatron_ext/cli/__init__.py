@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 
 import megatron_ext
+from megatron_ext import features
 from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.errors import reporting_mistakes
 
-COMMANDS = {
+_OWN_COMMANDS = {
     "train": "train a GPT with Megatron-LM's flags",
     "check": "find what is wrong with a command before it is queued",
     "plan": "count a command's parameters, FLOPs and memory, and search for layouts that fit",
@@ -25,9 +26,14 @@ COMMANDS = {
     "export-hf": "turn a Megatron checkpoint into a Hugging Face model",
     "evaluate": "measure a checkpoint's loss and perplexity",
     "generate": "continue prompts with a checkpoint",
-    "ptune": "make a GPT a text classifier, by training virtual prompt tokens",
-    "classify": "label texts with such a classifier",
-    "retro": "build the database, index and neighbours that Retro trains with",
+}
+# By name: the module that has `main`, and the line for --help.
+COMMANDS = {
+    name: (f"{__name__}.{name.replace('-', '_')}", summary)
+    for name, summary in _OWN_COMMANDS.items()
+} | {
+    name: (f"{features.__name__}.{module}", summary)
+    for name, (module, summary) in features.COMMANDS.items()
 }
 # These build their models on the CPU, also on a GPU node. Transformer Engine must not load there.
 _ON_THE_CPU = ("import-hf", "export-hf", "plan", "rehearse")
@@ -42,13 +48,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=megatron_ext.__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(words[:1] or ["--help"]).command
     with reporting_mistakes():
         load_megatron_for([*words, "--device=cpu"] if command in _ON_THE_CPU else words)
         try:
-            importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(words[1:])
+            importlib.import_module(COMMANDS[command][0]).main(words[1:])
         except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise SystemExit(128 + signal.SIGPIPE) from None

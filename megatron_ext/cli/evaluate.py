@@ -5,10 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch.distributed as dist
-from megatron.core.datasets.blended_megatron_dataset_config import (
-    convert_split_vector_to_split_matrix,
-    parse_and_normalize_split,
-)
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parser import build_tool_parser
@@ -22,7 +18,7 @@ from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.model_flags import add_model_flags, open_model
 from megatron_ext.inference.options import EvaluateOptions
 from megatron_ext.progress import progress_bar
-from megatron_ext.rules.values import malformed_split, not_positive
+from megatron_ext.rules.values import malformed_split
 
 _LONGEST_DEFAULT_WINDOW = 2048
 
@@ -42,7 +38,7 @@ def main(argv: list[str]) -> None:
         if options.text:
             streams[options.text] = np.array(model.encode(text, options.text))
         if model.retriever and not options.split and dist.get_rank() == 0:
-            print_notices(["a text that is in the Retro project retrieves its own continuation."])
+            print_notices(["a text that is in the database retrieves its own continuation."])
         scores = {}
         for name, tokens in streams.items():
             tokens = tokens[: options.max_tokens and options.max_tokens + 1]
@@ -56,7 +52,6 @@ def main(argv: list[str]) -> None:
 
 
 def _problems(command: Command, options: EvaluateOptions) -> Iterator[str]:
-    yield from not_positive(command, "seq_length", "stride", "max_tokens", "batch_size")
     yield from malformed_split(command)
     if bool(options.text) == bool(options.data_path):
         yield "give one of --text FILE and --data-path PREFIX."
@@ -84,9 +79,8 @@ def _tokens_of(corpus: Corpus, model: LanguageModel, options: EvaluateOptions) -
         )
     if any(checks.stray_ids(corpus, model.vocabulary, 1)):
         raise UsageError(f"{corpus.prefix} has ids outside the model's {model.vocabulary} tokens.")
-    span, split = (0.0, 1.0), options.split
-    if split:
-        span = convert_split_vector_to_split_matrix(parse_and_normalize_split(split))[1]
+    split = options.split
+    span = blends.split_spans(split)[1] if split else (0.0, 1.0)
     if span is None:
         raise UsageError(f"--split {split} has no validation part.")
     return corpus.mapped()[slice(*corpus.token_range(span))]

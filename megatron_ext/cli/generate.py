@@ -22,7 +22,6 @@ from megatron_ext.inference.generation import Continuation, Generator
 from megatron_ext.inference.model_flags import add_model_flags, open_model
 from megatron_ext.inference.options import DecodingOptions, PromptOptions
 from megatron_ext.inference.prompts import Prompt, encode_prompts, read_prompts
-from megatron_ext.rules.values import not_positive
 
 _NOT_WITH_SPECULATION = "num_beams repetition_penalty no_repeat_ngram_size min_new_tokens"
 
@@ -77,17 +76,8 @@ def _check_prompt_flags(options: PromptOptions) -> None:
 
 
 def _decoding_problems(command: Command, options: DecodingOptions) -> Iterator[str]:
-    positive = "batch_size max_new_tokens top_k top_p num_beams n_best repetition_penalty"
-    yield from not_positive(command, *positive.split())
-    for dest in ("temperature", "min_new_tokens", "no_repeat_ngram_size", "seed"):
-        if not 0 <= (getattr(options, dest) or 0) < 2**63:
-            yield f"{command.spell(dest)} must be 0 or more."
-    if (options.top_p or 0) > 1:
-        yield f"{command.spell('top_p')} must be at most 1."
     if 0 < (options.temperature or 0) < 1e-6:
         yield f"{command.spell('temperature')} is too small. 0 decodes greedily."
-    if not abs(options.length_penalty) <= 20:
-        yield f"{command.spell('length_penalty')} must be between -20 and 20."
     if command.given("max_new_tokens") and options.min_new_tokens > options.max_new_tokens:
         yield f"{command.spell('min_new_tokens')} is above {command.spell('max_new_tokens')}."
     if "" in (options.stop or []):

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.convert.importing import import_model
-from megatron_ext.convert.options import ImportOptions, read_conversion_command
+from megatron_ext.convert.options import ImportOptions, conversion_parser, read_conversion_command
 from megatron_ext.convert.verification import verify
 
 
 def main(argv: list[str]) -> None:
-    args = read_conversion_command(
+    parser = conversion_parser(
         "import-hf",
         __doc__,
-        argv,
         ImportOptions,
         source=("MODEL", "a name on the hub, or a folder"),
         target=("DIR", "the checkpoint to write"),
     )
+    args = read_conversion_command(parser, argv).args
     with quiet_megatron():
         source = import_model(args.source, Path(args.target), ImportOptions.from_args(args))
     flags = ["--load", args.target, "--use-checkpoint-args", "--finetune"]

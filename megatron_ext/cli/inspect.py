@@ -18,7 +18,6 @@ from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, collecting, print_notices
 from megatron_ext.preprocess import inspection
 from megatron_ext.preprocess.options import InspectOptions
-from megatron_ext.rules.values import not_positive
 
 
 def main(argv: list[str]) -> None:
@@ -53,9 +52,6 @@ def _read(argv: list[str]) -> Command:
     parser.usage = "%(prog)s PREFIX... [flags]"
     starts_with_prefix = bool(argv) and not argv[0].startswith("-")
     command = read_tool_command(parser, ["--data-path"] * starts_with_prefix + argv)
-    command.problems += not_positive(command, "sample_tokens")
-    if command.args.samples < 0:
-        command.problems.append("--samples must be 0 or more.")
     if not command.args.data_path:
         command.problems.append("name the corpora first: megatron-ext inspect PREFIX... [flags]")
     return command

@@ -26,7 +26,7 @@ def show_checkpoints(root: str) -> None:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         except FileNotFoundError:  # A running job has just deleted it.
             continue
-        facts = [f"TORN: {reason}" if (reason := folders.flaw(folder)) else "whole"]
+        facts = [f"TORN: {reason}" if (reason := folders.corruption_reason(folder)) else "whole"]
         with suppress(ValueError):
             if manifest := folders.read_manifest(folder):
                 facts += [f"{name} {score:.4f}" for name, score in manifest.validation.items()]

@@ -1,16 +1,28 @@
 """Draw the loss and throughput of runs, from their metrics.jsonl."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
-from megatron_ext.arguments.run_options import PlotOptions
 from megatron_ext.errors import UsageError, collecting, require
 from megatron_ext.files.atomic import replacing
 from megatron_ext.files.metrics import Record, read_metrics, series
 
 _FORMATS = (".png", ".svg", ".pdf")
+
+
+@dataclass
+class PlotOptions(Options):
+    """The runs to draw."""
+
+    runs: list[str] | None = None
+    """Folders that hold a metrics.jsonl, or such files."""
+
+    output: str = "metrics.png"
+    """The picture to write. .svg and .pdf work too."""
 
 
 def main(argv: list[str]) -> None:

@@ -10,10 +10,11 @@ from megatron.training.argument_utils import tokenizer_config_from_args
 from megatron.training.config import TokenizerConfig
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import TokenizerOptions
+from megatron_ext.arguments.options import Range
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
+from megatron_ext.arguments.run_options import TokenizerOptions
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.tokenizers.registry import build_tokenizer, tokenizer_files
 from megatron_ext.errors import UsageError, collecting, print_notices
@@ -21,7 +22,6 @@ from megatron_ext.preprocess.job import PreprocessJob, Progress, preprocess
 from megatron_ext.preprocess.options import InputOptions, PreprocessOptions
 from megatron_ext.preprocess.sources import find_inputs
 from megatron_ext.progress import progress_bar
-from megatron_ext.rules.values import not_positive
 
 _NO_SENTENCES = "GPTs train on whole documents. For sentences, give the text as a list of them."
 _NO_TUNING = "--workers defaults to one for each core."
@@ -72,7 +72,7 @@ def _read_job(argv: list[str]) -> PreprocessJob:
     unneeded = _UNNEEDED | dict.fromkeys(_PADDING, "only training pads the vocabulary.")
     command = read_tool_command(parser, argv, refused=_REFUSED, unneeded=unneeded)
     args, problems = command.args, command.problems
-    problems += not_positive(command, "workers", "log_interval", "max_record_mb", "vocab_size")
+    command.check_range("vocab_size", Range(above=0))
     problems += _unusable_names(command)
     with collecting(problems):
         files = find_inputs(args.input)

@@ -14,7 +14,6 @@ from megatron_ext.preprocess import tokenizer_training as training
 from megatron_ext.preprocess.options import InputOptions, TokenizerTrainingOptions
 from megatron_ext.preprocess.records import parse_record, place, stop_at
 from megatron_ext.preprocess.sources import find_inputs, read_batches
-from megatron_ext.rules.values import not_positive
 
 _TRAINERS = {"bpe": training.train_byte_level_bpe, "sentencepiece": training.train_sentencepiece}
 
@@ -26,7 +25,6 @@ def main(argv: list[str]) -> None:
     command = read_tool_command(parser, argv)
     options, problems = TokenizerTrainingOptions.from_args(command.args), command.problems
     folder = Path(options.output)
-    problems += not_positive(command, "sample_mb", "max_record_mb")
     if options.vocab_size < training.SMALLEST_VOCABULARY:
         problems.append(f"--vocab-size must be at least {training.SMALLEST_VOCABULARY}.")
     existing = sorted(folder.glob("tokenizer*"))

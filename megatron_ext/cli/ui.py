@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.arguments.options import Options
+from megatron_ext.arguments.options import Options, option
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, require
@@ -21,7 +21,7 @@ class UIOptions(Options):
     host: str = "127.0.0.1"
     """Any other address needs a password in MEGATRON_EXT_PASSWORD. Any user name goes with it."""
 
-    port: int = 7860
+    port: int = option(7860, above=0, below=2**16)
     """The port to listen on."""
 
     runs_dir: str = "runs"
@@ -37,8 +37,6 @@ def main(argv: list[str]) -> None:
             f"--host {options.host}: whoever reaches the page can run programs as you. Set a "
             f"password in {PASSWORD_VARIABLE}, or use ssh -L."
         )
-    if not 0 < options.port < 2**16:
-        problems.append(f"{command.spell('port')} is not a port.")
     if reason := unwritable(options.runs_dir):
         problems.append(f"{command.spell('runs_dir')}: {reason}.")
     if problems:

@@ -1,6 +1,7 @@
 """Adam's state between torch's and the fused ones, and faster fallbacks without TE or Apex."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,22 +12,28 @@ from megatron.core.utils import local_multi_tensor_l2_norm, local_multi_tensor_s
 # How this process runs Adam. A checkpoint written by another one has no say in that.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
+_HOOKED: weakref.WeakSet[Any] = weakref.WeakSet()
 
-def with_resumable_adam(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
-    def build(*args: Any, **kwargs: Any) -> Any:
-        optimizer = build_optimizer(*args, **kwargs)
-        adams = _torch_adams(optimizer)
-        for adam in adams:
-            adam.register_state_dict_post_hook(functools.partial(_lend_step_count, adams))
-            adam.register_load_state_dict_pre_hook(_adopt_saved_state)
-            adam.register_state_dict_pre_hook(_fill_in_state)
-        for adam in _fused_adams(optimizer):
-            adam.register_load_state_dict_pre_hook(_adopt_state_into_fused)
-            if not optimizer.config.use_precision_aware_optimizer:  # That scales its own moments.
-                adam.register_state_dict_pre_hook(_fill_in_fused_state)
-        return optimizer
 
-    return build
+def make_adam_resumable(optimizer: Any) -> None:
+    """Through torch's own hooks on a state dict. It must come before the first load or save.
+
+    A resumed distributed optimizer gives all parameters one step counter, which torch's Adam then
+    advances once for each of them. It also asks for state before there is any, and torch's Adam
+    and the fused ones count their steps in different places.
+    """
+    if optimizer is None or optimizer in _HOOKED:
+        return
+    _HOOKED.add(optimizer)
+    adams = _torch_adams(optimizer)
+    for adam in adams:
+        adam.register_state_dict_post_hook(functools.partial(_lend_step_count, adams))
+        adam.register_load_state_dict_pre_hook(_adopt_saved_state)
+        adam.register_state_dict_pre_hook(_fill_in_state)
+    for adam in _fused_adams(optimizer):
+        adam.register_load_state_dict_pre_hook(_adopt_state_into_fused)
+        if not optimizer.config.use_precision_aware_optimizer:  # That scales its own moments.
+            adam.register_state_dict_pre_hook(_fill_in_fused_state)
 
 
 def with_fused_adam(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """A patch: a named, reversible replacement of one attribute of Megatron or torch."""
 
 import importlib
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,24 @@ class PatchError(RuntimeError):
 
 
 @dataclass(frozen=True)
+class Situation:
+    """What a patch's condition can ask about."""
+
+    args: Namespace
+    is_running: bool = True
+    """Off while a command is only validated."""
+    assumes_a_cluster: bool = False
+    lacks_triton: bool = False
+
+
+_live: list["Patch"] = []
+
+
+def live_patches() -> list["Patch"]:
+    return list(_live)
+
+
+@dataclass(frozen=True)
 class Patch:
     name: str
     reason: str
@@ -19,6 +38,7 @@ class Patch:
     """`module:attribute`, or `module:Class.attribute`."""
     replace: Callable[[Any], Any]
     """Takes the original and returns what stands in for it."""
+    when: Callable[[Situation], object] = lambda _: True
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -34,9 +54,11 @@ class Patch:
         # As it is stored, so that a static method is one again afterwards.
         inherited, stored = attribute not in vars(owner), vars(owner).get(attribute)
         setattr(owner, attribute, self.replace(original))
+        _live.append(self)
         try:
             yield
         finally:
+            _live.remove(self)
             if inherited:
                 delattr(owner, attribute)
             else:

@@ -1,4 +1,4 @@
-"""Which patches a run gets. Each list's name is the condition under which it applies."""
+"""Every patch to Megatron but the CPU layer's: its reason, and when a run needs it."""
 
 import functools
 import sys
@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training.config import container
 from packaging.version import Version
 
 from megatron_ext.compat import optimizer
-from megatron_ext.compat.patch import Patch, applied, returning
+from megatron_ext.compat.patch import Patch, Situation, applied, live_patches, returning
 
 
 def _ignoring_absent_classes(is_instance: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -33,15 +33,25 @@ def _refill_storage(discarded: torch.Tensor, recomputed: torch.Tensor) -> None:
     storage.copy_(recomputed.untyped_storage())
 
 
+_NOT_COUNTING_AGAIN = Patch(
+    "ramp-in-samples",
+    "The steps have just been counted.",
+    "megatron.training.config.container:update_train_iters",
+    returning(None),
+)
+
+
 def _counting_ramped_steps(resolve: Callable[[Any], None]) -> Callable[[Any], None]:
     def count_first(config: Any) -> None:
         train = config.train
         if train.step_batch_size_schedule and train.train_samples and not train.train_iters:
-            calculator, samples, steps = container._build_step_batch_size_calculator(config), 0, 0
+            calculator = container._build_step_batch_size_calculator(config)
+            samples = steps = 0
             while samples < train.train_samples:
                 calculator.update(samples, consistency_check=False)
-                samples, steps = samples + calculator.get_current_global_batch_size(), steps + 1
-            with mock.patch.object(container, "update_train_iters"):
+                samples += calculator.get_current_global_batch_size()
+                steps += 1
+            with _NOT_COUNTING_AGAIN.applied():
                 resolve(config)
             train.train_iters = steps
         else:
@@ -60,33 +70,49 @@ def _pass_over_batch(iterators: Any) -> None:
 
 def _without_a_background_writer(validate: Callable[[Any], None]) -> Callable[[Any], None]:
     def check(config: Any) -> None:
-        assumed = {} if config.checkpoint.async_save else dict.fromkeys(_ASYNC, True)
-        with mock.patch.dict(vars(config.checkpoint), assumed):
+        saving = config.checkpoint
+        before = saving.async_save, saving.use_persistent_ckpt_worker
+        if not saving.async_save:
+            saving.async_save = saving.use_persistent_ckpt_worker = True
+        try:
             validate(config)
+        finally:
+            saving.async_save, saving.use_persistent_ckpt_worker = before
 
     return check
 
 
-_ASYNC = ("async_save", "use_persistent_ckpt_worker")
+def _has_torch_kernels(run: Situation) -> bool:
+    return run.is_running and run.args.transformer_impl == "torch"
 
-ALWAYS = [
+
+def _recomputes(run: Situation) -> bool:
+    args = run.args
+    is_on = args.recompute_granularity or args.recompute_mtp_norm or args.moe_layer_recompute
+    return run.is_running and bool(is_on)
+
+
+PATCHES = [
     Patch(
         "synchronous-teacher",
         "A teacher must save in the background, which needs a GPU and another library.",
         "megatron.training.config.container:PretrainConfigContainer._validate_offline_distillation",
         _without_a_background_writer,
+        when=lambda run: run.args.logits_save_directory,
     ),
     Patch(
         "skip-on-any-stage",
         "A skipped step takes every pipeline stage to have exactly one data iterator.",
         "megatron.training.training:dummy_train_step",
         lambda _original: _pass_over_batch,
+        when=lambda run: run.args.iterations_to_skip or run.args.result_rejected_tracker_filename,
     ),
     Patch(
         "ramp-in-samples",
         "With --train-samples, a batch size schedule is read from a global that is set up later.",
         "megatron.training.config.container:PretrainConfigContainer._resolve_scheduler_step_fields",
         _counting_ramped_steps,
+        when=lambda run: run.args.step_batch_size_schedule,
     ),
     Patch(
         "prebuilt-dataset-helpers",
@@ -99,90 +125,86 @@ ALWAYS = [
         "Without Transformer Engine, the MTP layer hands mock objects to isinstance.",
         "megatron.core.transformer.multi_token_prediction:is_inference_column_parallel_linear",
         _ignoring_absent_classes,
+        when=lambda _: not HAVE_TE,
     ),
     Patch(
         "mla-without-te",
         "Without Transformer Engine, latent attention hands None to isinstance.",
         "megatron.core.transformer.multi_latent_attention:QuantizedTensor",
         lambda kind: kind if isinstance(kind, type) else type("NoQuantizedTensor", (), {}),
+        when=lambda _: not HAVE_TE,
     ),
     Patch(
         "recompute-without-compiling",
         "Recomputing a norm builds a C++ extension in mid-step, under a lock that can go stale.",
         "megatron.core.activation_policy.recompute.checkpointing:_get_share_storage",
         returning(_refill_storage),
+        when=_recomputes,
     ),
     Patch(
         "sgd-state",
         "SGD has no function that makes its state, so no checkpoint's can be loaded into it.",
         "megatron.training.training:get_megatron_optimizer",
         optimizer.with_resumable_sgd,
+        when=lambda run: run.args.optimizer == "sgd",
     ),
-    Patch(
-        "adam-step-counts",
-        "A resumed distributed optimizer gives all parameters one step counter, which torch's "
-        "Adam then advances once for each of them. It also asks for state before there is any, "
-        "and torch's Adam and the fused ones count their steps in different places.",
-        "megatron.training.training:get_megatron_optimizer",
-        optimizer.with_resumable_adam,
-    ),
-]
-
-WITH_TORCH_KERNELS = [
     Patch(
         "fused-adam",
         "Without Transformer Engine or Apex, Adam is built unfused, with no option to fuse it.",
         "megatron.training.training:get_megatron_optimizer",
         optimizer.with_fused_adam,
+        when=_has_torch_kernels,
     ),
     Patch(
         "batched-gradient-norm",
         "The fallback gradient norm reads each tensor's norm back to the host.",
         "megatron.core.optimizer.clip_grads:l2_norm_impl",
         optimizer.batched_l2_norm,
+        when=_has_torch_kernels,
     ),
     Patch(
         "in-place-gradient-clipping",
         "The fallback gradient clipping makes a copy of each gradient.",
         "megatron.core.optimizer.clip_grads:multi_tensor_scale_impl",
         optimizer.in_place_scale,
+        when=_has_torch_kernels,
     ),
     Patch(
         "compiled-rope",
         "Attention has no seam for its rotary embedding, which only Transformer Engine fuses.",
         "megatron.core.models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",
         torch.compile,
+        when=_has_torch_kernels,
     ),
     Patch(
         "no-logits-warm-up",
         "The kernel warm-up allocates whole logits for a loss that we do not use.",
         "megatron.training.training:warmup_training_kernels",
         returning(None),
+        when=_has_torch_kernels,
     ),
-]
-
-WITHOUT_TRITON = [
-    Patch(
-        "no-triton",
-        "Megatron launches Triton's kernels wherever Triton imports, even if none can be built.",
-        f"megatron.core.{target}",
-        lambda _: False,
-    )
-    for target in (
-        "fusions.fused_bias_swiglu:HAVE_TRITON",
-        "fusions.fused_embedding_wgrad:HAVE_TRITON",
-        "fusions.fused_moe_residual_add:HAVE_TRITON",
-        "fusions.fused_row_copy:HAVE_TRITON",
-        "transformer.attention:HAVE_FUSED_QKV_QKNORM_ROPE",
-    )
-]
-
-WHEN_ASSUMING_A_CLUSTER = [
+    *(
+        Patch(
+            "no-triton",
+            "Megatron uses Triton's kernels wherever Triton imports, even if none can be built.",
+            f"megatron.core.{target}",
+            lambda _: False,
+            when=lambda run: run.lacks_triton,
+        )
+        for target in (
+            "fusions.fused_bias_swiglu:HAVE_TRITON",
+            "fusions.fused_embedding_wgrad:HAVE_TRITON",
+            "fusions.fused_moe_residual_add:HAVE_TRITON",
+            "fusions.fused_row_copy:HAVE_TRITON",
+            "transformer.attention:HAVE_FUSED_QKV_QKNORM_ROPE",
+        )
+    ),
     Patch(
         "assumed-te-version",
         "Validation compares features with the version of the installed Transformer Engine.",
         "megatron.core.utils:get_te_version",
         returning(Version("2.21.0")),
+        when=lambda run: run.assumes_a_cluster,
     ),
     *(
         Patch(
@@ -190,6 +212,7 @@ WHEN_ASSUMING_A_CLUSTER = [
             "TransformerConfig checks that Transformer Engine's fused kernels were imported.",
             f"megatron.core.{target}",
             lambda kernel: kernel or NotImplemented,
+            when=lambda run: run.assumes_a_cluster,
         )
         for target in (
             "models.common.embeddings.rope_utils:fused_apply_rotary_pos_emb",
@@ -241,7 +264,7 @@ def loading_through(load: Callable[..., Any]) -> Patch:
 
 
 def saving_through(save: Callable[..., Any]) -> Patch:
-    """Likewise."""
+    """`save` is called with upstream's function, and then with its arguments."""
     return Patch(
         "atomic-save",
         "Checkpoints and trackers are written in place, and callbacks hear of it only afterwards.",
@@ -251,17 +274,18 @@ def saving_through(save: Callable[..., Any]) -> Patch:
 
 
 @contextmanager
-def patched(*, cpu: bool, torch_kernels: bool = False, assumed: bool = False) -> Iterator[None]:
-    """Patch Megatron for one run. With `assumed`, its GPUs and libraries are taken on trust."""
+def patched(run: Situation) -> Iterator[None]:
+    """Patch Megatron for one run. Inside another, only what that one lacks is added."""
+    live = live_patches()
     with ExitStack() as stack:
-        if cpu or assumed:
-            from megatron_ext.compat.cpu import cpu_layer
+        if run.args.device == "cpu" or run.assumes_a_cluster:
+            from megatron_ext.compat import cpu
 
-            stack.enter_context(cpu_layer())
-        stack.enter_context(applied(ALWAYS))
-        if torch_kernels:
-            stack.enter_context(applied(WITH_TORCH_KERNELS))
-        if assumed:
-            stack.enter_context(applied(WHEN_ASSUMING_A_CLUSTER))
+            if cpu.PATCHES[0] not in live:
+                stack.enter_context(cpu.cpu_layer())
+        stack.enter_context(
+            applied(each for each in PATCHES if each.when(run) and each not in live)
+        )
+        if run.assumes_a_cluster:
             stack.enter_context(_assumed_fused_adam())
         yield

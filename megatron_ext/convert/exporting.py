@@ -3,24 +3,23 @@
 import itertools
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from megatron.core.dist_checkpointing import load_common_state_dict
-from megatron.training import checkpointing
 from megatron.training.argument_utils import tokenizer_config_from_args
-from megatron.training.config import CheckpointConfig
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_ext.checkpoints.folders import step_to_load
-from megatron_ext.checkpoints.frozen_base import find_base
+from megatron_ext.checkpoints.architecture import normalized
+from megatron_ext.checkpoints.finding import require_step
 from megatron_ext.checkpoints.stored_args import tokenizer_paths
 from megatron_ext.compat.storages import on_the_host
 from megatron_ext.convert.hf_config import family_of, write_config
 from megatron_ext.convert.hf_files import write_json, write_safetensors
-from megatron_ext.convert.modules import latent_epsilon_caveats, normalized
+from megatron_ext.convert.modules import latent_epsilon_caveats
 from megatron_ext.convert.options import ExportOptions
 from megatron_ext.convert.origin import BUFFERS, Origin
 from megatron_ext.convert.tensor_map import (
@@ -36,43 +35,66 @@ from megatron_ext.convert.torch_dist import CheckpointReader, Weights
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
-from megatron_ext.features.ema.average import average_in
-from megatron_ext.features.lora.export import Merged, Overlaid, write_peft_adapter
+from megatron_ext.feature import Feature
 from megatron_ext.files.atomic import building, require_unused
 from megatron_ext.files.text import read_text
 
 
-def export_model(root: Path, target: Path, options: ExportOptions) -> str:
+@dataclass
+class Export:
+    """A checkpoint on its way out. Features can change what is read, and what is written."""
+
+    step: Path
+    """The folder of the model's own weights. Its parent may hold the tokenizer."""
+    model: Namespace
+    """The checkpoint's arguments, normalized."""
+    weights: Weights
+    write_instead: Callable[[Path, list[Link]], str] | None = None
+    """Fills the folder with something else than a model, and says what."""
+
+    def overlay(self, folder: Path) -> None:
+        """Take the values that another checkpoint has for some of the weights."""
+        self.weights = _Overlaid(self.weights, CheckpointReader(folder))
+
+
+class _Overlaid:
+    def __init__(self, under: Weights, over: Weights) -> None:
+        self.under = under
+        self.over = over
+        self.shapes = under.shapes
+
+    def __getitem__(self, key: str) -> Tensor:
+        weight = self.under[key]
+        return self.over[key].to(weight.dtype) if key in self.over.shapes else weight
+
+
+def export_model(
+    source: Path, target: Path, options: ExportOptions, features: Iterable[Feature] = ()
+) -> str:
     """Write the Hugging Face model `target`. Returns its class's name."""
     require_unused(target)
-    step, args, weights = open_step(root, options.ckpt_step)
-    model, origin = normalized(args), Origin.of(args)
-    if getattr(args, "prompt_tuning", None):
-        raise UsageError(f"{step} is a classifier, whose prompt encoder transformers lacks.")
-    if options.use_ema:
-        weights = Overlaid(weights, CheckpointReader(average_in(step)))
-    if frozen := find_base(args, options.base_checkpoint):
-        weights, step, root = (
-            Merged(CheckpointReader(frozen), weights, model),
-            frozen,
-            frozen.parent,
-        )
-    tokenizer = _tokenizer(model, root, options.tokenizer_model)
+    step, args, weights = open_step(source, options.ckpt_step)
+    export = Export(step, normalized(args), weights)
+    for feature in features:
+        feature.for_export(export)
+    step = export.step
+    model = export.model
+    weights = export.weights
+
+    origin = Origin.of(args)
+    tokenizer = _tokenizer(model, step.parent, options.tokenizer_model)
     rows = weights.shapes.get(EMBEDDING, (0,))[0]
     vocabulary = max(tokenizer.vocab_size, min(tokenizer.vocab_size + model.extra_vocab_size, rows))
     config = write_config(model, vocabulary, origin.config)
     family = family_of(config)
     is_same_family = family.model_type == origin.config.get("model_type")
-    base = "" if origin.bare_names and is_same_family and not options.adapter else family.base
+    keeps_bare_names = origin.bare_names and is_same_family and not export.write_instead
+    base = "" if keeps_bare_names else family.base
     plan = list(links(family, model, vocabulary, base))
     _require_exactly(plan, weights, step)
-
-    if options.adapter:
-        if not isinstance(weights, Merged):
-            raise UsageError(f"--adapter: {step} was not trained with --lora-rank.")
+    if export.write_instead:
         with building(target) as draft:
-            write_peft_adapter(draft, weights, plan, model)
-        return f"PEFT adapter for a {family.architecture}"
+            return f"{export.write_instead(draft, plan)} for a {family.architecture}"
 
     copies = depth_tables(family, model, base)
     if origin.stores_tied_head and not model.untie_embeddings_and_output_weights:
@@ -105,15 +127,10 @@ def export_model(root: Path, target: Path, options: ExportOptions) -> str:
 
 def open_step(root: Path, number: int | None) -> tuple[Path, Namespace, Weights]:
     """The folder of the chosen or latest step, with its arguments and weights."""
-    if not checkpointing.checkpoint_exists(str(root)):
-        is_one_step = (root / "metadata.json").exists()
-        hint = f" Give its parent folder, {root.parent}, and --ckpt-step." if is_one_step else ""
-        raise UsageError(f"{root} holds no checkpoint.{hint}")
     notices: list[str] = []
-    choice = CheckpointConfig(ckpt_step=step_to_load(str(root), number, notices))
-    print_notices(notices)
     try:
-        step = Path(checkpointing.get_load_checkpoint_path(str(root), choice))
+        step = require_step(str(root), number, notices)
+        print_notices(notices)
         if not (step / "metadata.json").exists():
             raise UsageError(f"{step} is not a torch_dist checkpoint, the only format exported.")
         # It warns that there is no process group.

@@ -12,10 +12,10 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from megatron_ext.checkpoints.architecture import facts, normalized, with_defaults
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.known import FAMILIES
 from megatron_ext.convert.families.rules import Values
-from megatron_ext.convert.modules import facts, normalized, with_defaults
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.text import read_text
 

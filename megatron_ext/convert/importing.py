@@ -15,12 +15,13 @@ from megatron.training.argument_utils import tokenizer_config_from_args
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_ext.checkpoints.architecture import normalized, with_defaults
 from megatron_ext.convert import tokenizer_files
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.rules import Values, refusal
 from megatron_ext.convert.hf_config import family_of, load_json, read_config
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
-from megatron_ext.convert.modules import latent_epsilon_caveats, normalized, with_defaults
+from megatron_ext.convert.modules import latent_epsilon_caveats
 from megatron_ext.convert.options import ImportOptions
 from megatron_ext.convert.origin import BUFFERS, Origin
 from megatron_ext.convert.tensor_map import HEAD, Link, depth_tables, disagreements, links

@@ -1,113 +1,12 @@
-"""What a run's arguments say about its model: the function it computes, and the weights it has."""
+"""The weights that a model has, worked out from its arguments without building it."""
 
-import copy
-import functools
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from megatron.core.transformer.utils import is_layer_window_attention
+from megatron_ext.arguments.run_options import mtp_has_own_tables
 
-from megatron_ext.arguments.options import mtp_has_own_tables
-from megatron_ext.arguments.parser import build_parser
-
-_ALWAYS = """
-    num_layers hidden_size num_attention_heads position_embedding_type normalization
-    layernorm_epsilon layernorm_zero_centered_gamma swiglu squared_relu quick_geglu add_bias_linear
-    add_qkv_bias untie_embeddings_and_output_weights qk_layernorm qk_l2_norm multi_latent_attention
-    window_size window_attn_skip_freq softmax_type softmax_scale attn_logit_softcapping
-    attention_output_gate apply_residual_connection_post_layernorm activation_func_clamp_value
-    activation_func_tanh_clamp_scale glu_linear_offset use_mup experimental_attention_variant
-    hybrid_layer_pattern heterogeneous_layers_config_path wide_residual_num_streams spec
-    num_experts mtp_num_layers mtp_use_repeated_layer
-"""
-_ROTARY = """
-    rotary_base rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor
-    use_rope_scaling no_rope_freq
-"""
-_YARN = """
-    yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow
-    yarn_correction_range_round_to_int
-"""
-_LATENTS = "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type"
-_EXPERTS = """
-    moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_shared_expert_gate
-    moe_router_topk moe_router_score_function moe_router_enable_expert_bias moe_router_num_groups
-    moe_router_group_topk moe_router_topk_scaling_factor moe_latent_size moe_shortcut_connection
-    moe_apply_probs_on_input moe_router_force_load_balancing moe_mlp_glu_interleave_size
-    moe_router_load_balancing_type
-"""
 _LATENT_EPSILON = 1e-6
-_YARN_DEFAULTS = dict(zip(_YARN.split(), (4096, 32.0, 1.0, True), strict=True))
-
-
-@functools.cache
-def _defaults() -> Namespace:
-    return build_parser().parse_args([])
-
-
-def with_defaults(values: dict[str, Any]) -> Namespace:
-    return Namespace(**copy.deepcopy(vars(_defaults())) | values)
-
-
-def normalized(args: Namespace) -> Namespace:
-    """The same model, with one spelling for each thing that Megatron can say in several ways."""
-    model = with_defaults(vars(args))
-    layers = range(model.num_layers)
-    model.normalization = model.normalization.removeprefix("Lightop")
-    model.kv_channels = model.kv_channels or model.hidden_size // model.num_attention_heads
-    model.add_qkv_bias = model.add_qkv_bias or model.add_bias_linear
-    model.mtp_num_layers = model.mtp_num_layers or None
-    if not model.group_query_attention:
-        model.num_query_groups = model.num_attention_heads
-
-    window, pattern = model.window_size, model.window_attn_skip_freq
-    slides = [int(is_layer_window_attention(window, pattern, layer + 1)) for layer in layers]
-    model.window_size = tuple(window) if any(slides) else None
-    model.window_attn_skip_freq = slides if any(slides) and not all(slides) else None
-
-    pattern = model.moe_layer_freq if model.num_experts else [0] * model.num_layers
-    if isinstance(pattern, int):
-        pattern = [int(layer % pattern == 0) for layer in layers]
-    model.moe_layer_freq = pattern
-    model.moe_ffn_hidden_size = model.moe_ffn_hidden_size or model.ffn_hidden_size
-    model.moe_router_topk_scaling_factor = model.moe_router_topk_scaling_factor or 1.0
-    if model.moe_router_load_balancing_type not in ("sinkhorn", ["sinkhorn"]):
-        model.moe_router_load_balancing_type = "aux_loss"  # Only Sinkhorn has scores of its own.
-    if model.moe_router_group_topk in (None, model.moe_router_num_groups):
-        model.moe_router_num_groups = model.moe_router_group_topk = None
-
-    if model.multi_latent_attention:
-        model.position_embedding_type = "rope"
-        model.rope_type = "rope" if model.rotary_scaling_factor == 1 else model.rope_type or "yarn"
-    for dest, default in _YARN_DEFAULTS.items():
-        if getattr(model, dest) is None:
-            setattr(model, dest, default)
-    return model
-
-
-def facts(model: Namespace) -> dict[str, Any]:
-    """The values that decide a normalized model's logits, without those that others make moot."""
-    latent, positions = model.multi_latent_attention, model.position_embedding_type
-    relevant = {
-        _ALWAYS: True,
-        "ffn_hidden_size": not all(model.moe_layer_freq),
-        "bias_gelu_fusion": not model.swiglu,  # The fused kernel is the tanh approximation.
-        "kv_channels num_query_groups": not latent,
-        _ROTARY: positions in ("rope", "yarn"),
-        "rope_scaling_factor": model.use_rope_scaling,
-        _YARN: positions == "yarn",
-        "rotary_scaling_factor mscale mscale_all_dim": positions == "yarn"
-        or (latent and model.rotary_scaling_factor != 1),
-        "original_max_position_embeddings": latent and model.rope_type == "yarn",
-        _LATENTS: latent,
-        _EXPERTS: model.num_experts,
-        "moe_router_pre_softmax": model.num_experts
-        and model.moe_router_score_function == "softmax",
-    }
-    dests = (dest for group, applies in relevant.items() if applies for dest in group.split())
-    return {dest: getattr(model, dest, None) for dest in dests}
 
 
 def latent_epsilon_caveats(model: Namespace) -> Iterator[str]:

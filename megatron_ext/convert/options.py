@@ -1,13 +1,13 @@
 """The options of import-hf and export-hf. Each field is one flag, and its docstring is its help."""
 
-from argparse import Namespace
+from argparse import ArgumentParser
 from dataclasses import dataclass, field
 
-from megatron_ext.arguments.options import Options
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import Options, option
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, print_notices
-from megatron_ext.rules.values import not_positive
 
 
 @dataclass
@@ -25,22 +25,16 @@ class ImportOptions(Options):
 class ExportOptions(Options):
     """The step to read, and the files to write."""
 
-    ckpt_step: int | None = None
+    ckpt_step: int | None = option(None, above=0)
     """The step to export. By default, the latest."""
 
     tokenizer_model: str | None = None
     """Where the run's tokenizer is now, if it has moved."""
 
-    adapter: bool = False
-    """Write a LoRA checkpoint as a PEFT adapter, instead of merging it into its base."""
-
     base_checkpoint: str | None = None
-    """Where a LoRA checkpoint's frozen model is now, if it has moved."""
+    """Where the frozen model under a checkpoint's adapters is now, if it has moved."""
 
-    use_ema: bool = False
-    """Write the average of the weights, from a run with --ema-decay."""
-
-    max_shard_mb: float = 2000
+    max_shard_mb: float = option(2000, above=0)
     """The largest safetensors file, in millions of bytes. One is held in memory at a time."""
 
 
@@ -52,24 +46,26 @@ class VerifyOptions(Options):
     """Compare logits with transformers' in fp32, and exit with 1 if they differ. This needs memory
     for the whole model."""
 
-    tolerance: float = 1e-3
+    tolerance: float = option(1e-3, above=0)
     """The largest difference in any logit that --verify accepts."""
 
 
-def read_conversion_command(
-    name: str, description: str | None, argv: list[str], options: type, **folders: tuple[str, str]
-) -> Namespace:
+def conversion_parser(
+    name: str, description: str | None, options: type, **folders: tuple[str, str]
+) -> ArgumentParser:
     """`folders` are the positional arguments: for each dest, its name and its help."""
     parser = build_tool_parser(name, description, conversion=options, verification=VerifyOptions)
     parser.usage = f"%(prog)s {' '.join(metavar for metavar, _ in folders.values())} [FLAGS]"
     for dest, (metavar, summary) in folders.items():
         parser.add_argument(dest, metavar=metavar, help=summary)
+    return parser
+
+
+def read_conversion_command(parser: ArgumentParser, argv: list[str]) -> Command:
     command = read_tool_command(parser, argv)
-    numbers = (dest for dest in ("ckpt_step", "max_shard_mb", "tolerance") if command.given(dest))
-    command.problems += not_positive(command, *numbers)
     if command.given("tolerance") and not command.args.verify:
         command.problems.append("--tolerance needs --verify.")
     if command.problems:
         raise UsageError(*command.problems)
     print_notices(command.notices)
-    return command.args
+    return command

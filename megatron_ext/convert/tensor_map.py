@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_ext.arguments.options import mtp_has_own_tables
+from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.modules import Module, modules
 

@@ -1,1 +1,26 @@
-"""The features."""
+"""The registry. A feature is one module or folder here, and its lines below.
+
+A feature's top module is imported whenever flags are parsed. So it imports `inference`, `convert`
+and heavy libraries only inside its hooks. No feature imports another.
+"""
+
+# Hooks are called in this order. An export, for one, takes the average before it merges adapters.
+BUILT_IN = (
+    "megatron_ext.training.pretraining:Pretraining",
+    "megatron_ext.features.sft:SFT",
+    "megatron_ext.features.ptuning:PTuning",
+    "megatron_ext.features.retro:Retro",
+    "megatron_ext.features.profiling:Profiling",
+    "megatron_ext.features.ema:EMA",
+    "megatron_ext.features.lora:LoRA",
+    "megatron_ext.features.distillation:Distillation",
+    "megatron_ext.features.skipping:Skipping",
+    "megatron_ext.features.heartbeat:Heartbeat",
+)
+
+# The features' sub-commands: the module here that has `main`, and the line for --help.
+COMMANDS = {
+    "ptune": ("ptuning.ptune_command", "make a GPT a text classifier, with virtual prompt tokens"),
+    "classify": ("ptuning.classify_command", "label texts with such a classifier"),
+    "retro": ("retro.store.command", "build the database, index and neighbours for Retro"),
+}

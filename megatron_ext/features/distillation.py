@@ -1,11 +1,14 @@
 """Upstream's offline distillation, without its background writer and in any precision."""
 
+from __future__ import annotations
+
+import functools
 import json
+import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -15,54 +18,116 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.distillation import get_logits_saver, utils
 from megatron.training.global_vars import get_run_config
 
-from megatron_ext.checkpoints.folders import TRACKER
+from megatron_ext.checkpoints.folders import TRACKER, steps_in
 from megatron_ext.errors import require
+from megatron_ext.feature import Feature, Save
 from megatron_ext.files.atomic import write_atomically
+from megatron_ext.files.versions import require_known_version
+from megatron_ext.job.inputs import Inputs
+from megatron_ext.training.run import Run
+
+if TYPE_CHECKING:
+    from megatron_ext.preflight.toy import Toy
 
 _RECORD = "megatron_ext.json"
+_RECORD_VERSION = 1
+_STEPS_IN_A_SHARD = 100
 
 
-def distillation_problems(config: PretrainConfigContainer) -> Iterator[str]:
+class Distillation(Feature):
+    """Its flags are all upstream's."""
+
+    name = "distillation"
+    switch = "logits_load_directory"
+    has_own_activations = True
+
+    def is_on(self) -> bool:
+        return bool(self.args.logits_save_directory or self.args.logits_load_directory)
+
+    def adapt(self) -> None:
+        if folder := self.args.logits_save_directory:  # Its outputs stay in memory until a save.
+            progress = os.path.join(folder, "progress")
+            self.command.set_default(save=progress, save_interval=_STEPS_IN_A_SHARD)
+
+    def problems(self) -> Iterator[str]:
+        if self.command.task.packs_documents and self.args.context_parallel_size > 1:
+            flag = self.command.flag(self.command.task.switch)
+            yield f"distillation on {flag} data does not support --context-parallel-size."
+
+    def open_files(self, inputs: Inputs) -> Iterator[str]:
+        args = self.args
+        require("zstandard", "distillation", "formats")
+        is_teacher = args.logits_save_directory and args.freeze_all_layers
+        if is_teacher and args.save and _holds_a_model(Path(args.save)):
+            yield (
+                f"{self.command.spell('save')} holds a model, whose latest step the teacher's "
+                "progress would overwrite. Leave --save out."
+            )
+        config = inputs.configs.config
+        student = config.offline_distillation.student_load
+        if student and not student.ignore_errors and "://" not in student.directory:
+            yield from _unfit_teacher(config, Path(student.directory), student.ignore_hash)
+
+    def callbacks(self, run: Run) -> dict[str, Callback]:
+        return {"KeepLogits": KeepLogits()} if self.args.logits_load_directory else {}
+
+    def around_save(self, save: Save) -> Save:
+        if self.args.logits_save_directory and not self.args.async_save:
+            return functools.partial(save_with_logits, save)
+        return save
+
+    def shrink(self, toy: Toy) -> None:
+        toy.leave_out("logits_save_directory logits_load_directory")
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return bool(steps_in(folder)) or (folder / "release").exists()
+
+
+def _unfit_teacher(config: PretrainConfigContainer, folder: Path, any_data: bool) -> Iterator[str]:
     """Upstream finds these only in mid-step."""
-    require("zstandard", "distillation", "formats")
-    student = config.offline_distillation.student_load
-    if student is None or student.ignore_errors or "://" in student.directory:
-        return
-    folder = student.directory
-    if not (stored := utils.peek_first_logprobs_metadata(folder)):
+    stored = utils.peek_first_logprobs_metadata(str(folder))
+    if not stored:
         yield f"--logits-load-dir {folder} holds no outputs of a teacher."
         return
-    ours, theirs = utils.compute_dataset_hash(config)[1], stored.get("identifiers", {})
-    changes = [
-        f"{name} is {theirs.get(name)} there and {value} here"
-        for name, value in ours.items()
-        if str(theirs.get(name)) != str(value)
-    ]
-    if utils.compute_dataset_hash(config)[0] != stored.get("hash") and not student.ignore_hash:
-        yield f"the teacher in {folder} saw other samples: {'; '.join(changes)}."
-    if not student.ignore_hash:
-        yield from _other_samples(Path(folder), config)
-    names = (re.search(r"(\d+)\.tar$", path.name) for path in Path(folder).glob("*.tar"))
-    if (reach := max((int(name[1]) for name in names if name), default=0)) < ours["train_samples"]:
-        is_by_sample = stored.get("saver", {}).get("format_version", 1) > 1
-        if is_by_sample:
-            yield f"{folder} covers only {reach:,} of {ours['train_samples']:,} samples."
+    our_hash, ours = utils.compute_dataset_hash(config)
+    if not any_data:
+        theirs = stored.get("identifiers", {})
+        changes = [
+            f"{name} is {theirs.get(name)} there and {value} here"
+            for name, value in ours.items()
+            if str(theirs.get(name)) != str(value)
+        ]
+        if our_hash != stored.get("hash"):
+            yield f"the teacher in {folder} saw other samples: {'; '.join(changes)}."
+        yield from _other_samples(folder, config)
+
+    # From upstream's second format on, a shard's name ends in the number of samples so far.
+    is_by_sample = stored.get("saver", {}).get("format_version", 1) > 1
+    ends = [re.search(r"(\d+)\.tar$", path.name) for path in folder.glob("*.tar")]
+    reach = max((int(end[1]) for end in ends if end), default=0)
+    if is_by_sample and reach < ours["train_samples"]:
+        yield f"{folder} covers only {reach:,} of {ours['train_samples']:,} samples."
 
 
 def _samples(config: PretrainConfigContainer) -> dict[str, Any]:
     """What decides the samples, but is not in upstream's hash of them."""
     dataset = config.data.dataset
-    return {"version": 1, "--seq-length": dataset.sequence_length, "--split": dataset.split}
+    return {"--seq-length": dataset.sequence_length, "--split": dataset.split}
 
 
 def _other_samples(folder: Path, config: PretrainConfigContainer) -> Iterator[str]:
-    with suppress(OSError, ValueError):  # Megatron's own teachers leave no such file.
-        theirs, ours = json.loads((folder / _RECORD).read_bytes()), _samples(config)
-        for flag in (flag for flag in ours if flag in theirs and theirs[flag] != ours[flag]):
-            yield f"the teacher in {folder} had {flag} {theirs[flag]}, not {ours[flag]}."
+    try:
+        theirs = json.loads((folder / _RECORD).read_bytes())
+    except (OSError, ValueError):  # Megatron's own teachers leave no such file.
+        return
+    require_known_version(theirs.get("version", 1), _RECORD_VERSION, folder / _RECORD)
+    for flag, value in _samples(config).items():
+        if theirs.get(flag, value) != value:
+            yield f"the teacher in {folder} had {flag} {theirs[flag]}, not {value}."
 
 
-def save_with_logits(save: Callable[..., None], step: int, /, *args: Any, **options: Any) -> None:
+def save_with_logits(save: Save, step: int, /, *args: Any, **options: Any) -> None:
     """In place of `save`. The outputs come first, since a restart goes on after the saved step."""
     if saver := get_logits_saver():
         saver._write_batched_tar(*saver.take_pending_data())
@@ -70,14 +135,15 @@ def save_with_logits(save: Callable[..., None], step: int, /, *args: Any, **opti
     config = get_run_config()
     folder = config.offline_distillation.teacher_save.directory
     if dist.get_rank() == 0 and "://" not in folder:
-        write_atomically(Path(folder, _RECORD), json.dumps(_samples(config)).encode())
+        record = {"version": _RECORD_VERSION, **_samples(config)}
+        write_atomically(Path(folder, _RECORD), json.dumps(record).encode())
     if not config.train.freeze_all_layers:
         save(step, *args, **options)
     elif dist.get_rank() == 0:
         write_atomically(Path(config.checkpoint.save, TRACKER), str(step).encode())
 
 
-class UnharmedLogits(Callback):
+class KeepLogits(Callback):
     """The cross-entropy overwrites fp32 logits, and the student's KL term reads them afterwards."""
 
     def on_train_start(self, context: CallbackContext) -> None:

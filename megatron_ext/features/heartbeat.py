@@ -5,11 +5,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_ext.arguments.options import InToy, Options, option
 from megatron_ext.errors import RunFailure
+from megatron_ext.feature import Feature
+from megatron_ext.training.run import Run
 
 _STANDARD_ERROR = 2
 FIRST_STEP_SECONDS = 600
@@ -18,11 +22,32 @@ _SECONDS_FOR_OTHERS = 2.0
 _SECONDS_FOR_THE_LOCK = 10
 
 
-class Heartbeat(Callback):
-    def __init__(self, seconds: float, rank: int, way_on: Callable[[], str]) -> None:
-        self.seconds, self.rank, self.way_on = seconds, rank, way_on
+@dataclass
+class HeartbeatOptions(Options):
+    """The end of a job that hangs."""
+
+    heartbeat_timeout: float | None = option(None, above=0, at_most=4 * 10**9, toy=InToy.DROPPED)
+    """Print every rank's stack and exit once no step has completed for this many seconds."""
+
+
+class Heartbeat(Feature):
+    name = "heartbeat"
+    options = HeartbeatOptions
+    switch = "heartbeat_timeout"
+
+    def callbacks(self, run: Run) -> dict[str, Callback]:
+        watchdog = Watchdog(self.args.heartbeat_timeout, self.args.rank, run.saver.resume_hint)
+        return {"Heartbeat": run.stack.enter_context(watchdog)}
+
+
+class Watchdog(Callback):
+    def __init__(self, seconds: float, rank: int, resume_hint: Callable[[], str]) -> None:
+        self.seconds = seconds
+        self.rank = rank
+        self.resume_hint = resume_hint
         self.deadline: float | None = None
-        self.step, self.is_over = 0, threading.Event()
+        self.step = 0
+        self.is_over = threading.Event()
         self.allowed = seconds
         self.state: Any = None
         self.lock = threading.RLock()
@@ -40,8 +65,10 @@ class Heartbeat(Callback):
         with self.lock:
             if self.is_over.is_set():
                 return
-            self.allowed, self.deadline = seconds, time.monotonic() + seconds
-            self.step, self.state = state.iteration, state
+            self.allowed = seconds
+            self.deadline = time.monotonic() + seconds
+            self.step = state.iteration
+            self.state = state
             # This one also fires while a call that is stuck holds the interpreter's lock.
             late = seconds + _SECONDS_FOR_THE_LOCK
             faulthandler.dump_traceback_later(late, exit=True, file=_STANDARD_ERROR)
@@ -63,7 +90,7 @@ class Heartbeat(Callback):
                 message = (
                     f"rank {self.rank}: error: no step has completed for {self.allowed:g} s "
                     f"(--heartbeat-timeout), near step {self.step + 1}. A rank that shows no stack "
-                    f"is stopped or gone. {self.way_on()}\n"
+                    f"is stopped or gone. {self.resume_hint()}\n"
                 )
                 os.write(_STANDARD_ERROR, message.encode())
                 faulthandler.dump_traceback(_STANDARD_ERROR)

@@ -1,68 +1,69 @@
-"""Callbacks that end a run early, or see it past the steps that it skips."""
+"""Steps that make no update: those that the user names, and those with too large a gradient."""
 
 import math
-from typing import Any
+import re
+from dataclasses import dataclass
 
-import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import PretrainConfigContainer
 
-from megatron_ext.arguments.run_options import RetentionOptions
-from megatron_ext.errors import SharedUsageError, print_notices
-from megatron_ext.training.validation import Scores
+from megatron_ext.arguments.options import InToy, Options, option
+from megatron_ext.errors import SharedUsageError, UsageError, collecting
+from megatron_ext.feature import Feature
+from megatron_ext.training.report import print_once
+from megatron_ext.training.run import Run
+
+_MOST_SKIPPED = 10**6
 
 
-def _tell(notice: str) -> None:
-    if dist.get_rank() == 0:
-        print_notices([notice])
+@dataclass
+class SkippingOptions(Options):
+    """When a run skips a step."""
+
+    grad_norm_skip_threshold: float = option(math.inf, above=0, at_most=math.inf)
+    """Make no update in a step whose gradient norm, before clipping, is above this."""
+
+    skip_batches: list[str] | None = option(None, toy=InToy.DROPPED, metavar="A-B")
+    """Steps whose data is passed over, as numbers or as ranges with both ends."""
 
 
-class Patience(Callback):
-    def __init__(
-        self, config: PretrainConfigContainer, limit: int, goal: RetentionOptions, scores: Scores
-    ) -> None:
-        self.config, self.limit, self.goal, self.scores = config, limit, goal, scores
-        self.best: float | None = None
-        self.stale, self.is_training = 0, False
+class Skipping(Feature):
+    name = "skipping"
+    options = SkippingOptions
+    switch = "skip_batches"
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"metric": self.goal.validation_metric, "best": self.best, "stale": self.stale}
+    def is_on(self) -> bool:
+        args = self.args
+        by_upstreams_flags = args.iterations_to_skip or args.result_rejected_tracker_filename
+        has_threshold = args.grad_norm_skip_threshold < math.inf
+        return bool(args.skip_batches or by_upstreams_flags or has_threshold)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["metric"] == self.goal.validation_metric:
-            self.best, self.stale = state["best"], state["stale"]
+    def adapt(self) -> None:
+        words = [word for value in self.args.skip_batches or [] for word in value.split(",")]
+        steps = set(self.args.iterations_to_skip)
+        for word in words:
+            with collecting(self.command.problems):
+                steps.update(_steps(word))
+        self.args.iterations_to_skip = sorted(steps)
 
-    def on_train_start(self, context: CallbackContext) -> None:
-        self.is_training = True
-        self._stop_if_spent(context)
+    def callbacks(self, run: Run) -> dict[str, Callback]:
+        return {"SkippedSteps": SkippedSteps(run.config)}
 
-    def on_train_end(self, context: CallbackContext) -> None:
-        self.is_training = False
 
-    def on_eval_end(self, context: CallbackContext) -> None:
-        if not self.is_training:
-            return
-        score, rank_of = self.scores.latest[self.goal.validation_metric], self.goal.rank_of
-        if rank_of(score) < (math.inf if self.best is None else rank_of(self.best)):
-            self.best, self.stale = score, 0
-        else:
-            self.stale += 1
-        self._stop_if_spent(context)
-
-    def _stop_if_spent(self, context: CallbackContext) -> None:
-        if self.stale >= self.limit:
-            # The run then ends as any other does, with a save and a last validation.
-            self.config.train.train_iters = step = context.train_state.iteration
-            _tell(
-                f"stopping at step {step}: {self.goal.validation_metric} has not beaten "
-                f"{self.best} in {self.stale} validations."
-            )
+def _steps(word: str) -> range:
+    if ends := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word.strip()):
+        first = int(ends[1])
+        last = int(ends[2] or first)
+        if 1 <= first <= last < first + _MOST_SKIPPED:
+            return range(first, last + 1)
+    raise UsageError(f"--skip-batches {word}: give a step from 1 on, or a range such as 1200-1250.")
 
 
 class SkippedSteps(Callback):
     def __init__(self, config: PretrainConfigContainer) -> None:
-        self.config, self.threshold = config, config.optimizer.grad_norm_skip_threshold
+        self.config = config
+        self.threshold = config.optimizer.grad_norm_skip_threshold
 
     def on_train_start(self, context: CallbackContext) -> None:
         if self.threshold < math.inf and not isinstance(context.optimizer, ChainedOptimizer):
@@ -70,7 +71,7 @@ class SkippedSteps(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         if context.skipped_iter and (context.grad_norm or 0) > self.threshold:
-            _tell(
+            print_once(
                 f"step {context.train_state.iteration + 1} made no update: its gradient norm of "
                 f"{context.grad_norm:.4g} is above {self.threshold:g}."
             )

@@ -4,7 +4,7 @@ Upstream's static cache keeps keys unrotated, rotates them all again at every st
 padding. This one takes the place of the core attention, where keys are final.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +13,8 @@ import torch
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
-from megatron_ext.features.retro.attention import ChunkedCrossAttention
-from megatron_ext.features.retro.decoding import SteppedCrossAttention
-from megatron_ext.inference.decode_layer import lean_forward
+from megatron_ext.errors import UsageError
+from megatron_ext.inference.decode_layer import decoding_forward
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
 from megatron_ext.kernels.sdpa import sdpa, without_cudnn
@@ -74,7 +73,8 @@ class Stepper:
 class _CachedAttention(nn.Module):
     def __init__(self, attention: FusedAttention, stepper: Stepper) -> None:
         super().__init__()
-        self.scoring, self.stepper = attention.scoring(), stepper
+        self.scoring = attention.scoring()
+        self.stepper = stepper
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         cache, scoring = self.stepper.cache, self.scoring
@@ -104,43 +104,41 @@ class _ShiftedRotary(nn.Module):
 
     def __init__(self, rotary: Any, stepper: Stepper) -> None:
         super().__init__()
-        self.rotary, self.stepper = rotary, stepper
+        self.rotary = rotary
+        self.stepper = stepper
         self.get_rotary_seq_len = rotary.get_rotary_seq_len
 
     def forward(self, count: int, **options: Any) -> Any:
         cache = self.stepper.cache
-        table, rows = (
-            self.rotary(cache.capacity, **options),
-            slice(cache.length, cache.length + count),
-        )
+        table = self.rotary(cache.capacity, **options)
+        rows = slice(cache.length, cache.length + count)
         return (table[0][rows], table[1]) if isinstance(table, tuple) else table[rows]
 
 
-def _stand_in(name: str, module: nn.Module) -> type | None:
-    if isinstance(module, FusedAttention):
-        return _CachedAttention
-    if isinstance(module, ChunkedCrossAttention):
-        return SteppedCrossAttention
-    return _ShiftedRotary if name == "rotary_pos_emb" else None
+@contextmanager
+def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]:
+    """Inside, each forward pass of `gpt` takes only the tokens that are new, without dropout."""
+    layers = gpt.decoder.layers
+    if not all(isinstance(each.self_attention.core_attention, FusedAttention) for each in layers):
+        raise UsageError("generating needs --transformer-impl torch.")
+    stepper = Stepper()
+    stand_ins = {FusedAttention: _CachedAttention, **stand_ins}
+    with ExitStack() as undo, without_cudnn(next(gpt.parameters()).device):
+        undo.callback(gpt.train, gpt.training)
+        gpt.eval()
+        for owner in list(gpt.modules()):
+            for name, child in list(owner.named_children()):
+                kind = _ShiftedRotary if name == "rotary_pos_emb" else stand_ins.get(type(child))
+                if kind:
+                    undo.callback(setattr, owner, name, child)
+                    setattr(owner, name, kind(child, stepper))
+        for layer in gpt.modules():
+            if isinstance(layer, TransformerLayer) and _is_cached(layer):
+                layer.forward = decoding_forward(layer)
+                undo.callback(delattr, layer, "forward")
+        yield stepper
 
 
 def _is_cached(layer: TransformerLayer) -> bool:
-    """The layers of Retro's encoder are not."""
+    """An encoder's layers are not: their attention is not causal."""
     return isinstance(layer.self_attention.core_attention, _CachedAttention)
-
-
-@contextmanager
-def stepping(gpt: nn.Module) -> Iterator[Stepper]:
-    """Inside, each forward pass of `gpt` takes only the tokens that are new."""
-    stepper = Stepper()
-    with ExitStack() as swaps, without_cudnn(next(gpt.parameters()).device):
-        for owner in list(gpt.modules()):
-            for name, child in list(owner.named_children()):
-                if stand_in := _stand_in(name, child):
-                    swaps.callback(setattr, owner, name, child)
-                    setattr(owner, name, stand_in(child, stepper))
-        for layer in gpt.modules():
-            if isinstance(layer, TransformerLayer) and _is_cached(layer):
-                layer.forward = lean_forward(layer)
-                swaps.callback(delattr, layer, "forward")
-        yield stepper

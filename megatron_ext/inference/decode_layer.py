@@ -146,7 +146,7 @@ def _attention(module: Any) -> Callable[[Tensor, Tensor | None], Tensor]:
     return attend
 
 
-def lean_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, Any]]:
+def decoding_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, Any]]:
     """What replaces `layer.forward` while decoding. Its core attention must take no mask."""
     if layer.config.fp32_residual_connection or not isinstance(layer.cross_attention, IdentityOp):
         return layer.forward

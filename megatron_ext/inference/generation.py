@@ -29,20 +29,22 @@ class Generator:
     def __init__(self, model: LanguageModel, options: DecodingOptions) -> None:
         if options.speculative and not model.gpt.config.mtp_num_layers:
             raise UsageError("--speculative drafts with MTP depths, and this model has none.")
-        self.model, self.options, self.tally = model, options, Tally()
+        self.model = model
+        self.options = options
+        self.tally = Tally()
         self.ends = end_tokens(model.tokenizer)
         self.lead = model.encode("0", "a digit")
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[list[int]]) -> list[list[Continuation]]:
-        # A batch shares its limit, and padding would move the borders of Retro's chunks.
+        # A batch shares its limit, and padding would move the borders of retrieved chunks.
         batches: dict[tuple[int, int], list[int]] = {}
         for number, prompt in enumerate(prompts):
             limit = min(self.options.max_new_tokens, self.model.max_length + 1 - len(prompt))
             is_alone = self.model.retriever or self.options.speculative
             batches.setdefault((limit, number if is_alone else 0), []).append(number)
         found: dict[int, list[Hypothesis]] = {}
-        with stepping(self.model.gpt) as stepper:
+        with stepping(self.model.gpt, self.model.stand_ins) as stepper:
             for (limit, _), numbers in batches.items():
                 results = self._continue(stepper, [prompts[n] for n in numbers], limit)
                 found.update(zip(numbers, results, strict=True))

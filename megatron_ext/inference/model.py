@@ -1,19 +1,19 @@
 """A trained model, as evaluation and generation see it."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.decode_layer import linear
-
-if TYPE_CHECKING:
-    from megatron_ext.features.retro.retriever import Retriever
+from megatron_ext.job.start import Job
 
 
 @dataclass
@@ -27,7 +27,25 @@ class LanguageModel:
     trained_length: int
     chat_template: str | None = None
     """The file that it was fine-tuned with."""
-    retriever: "Retriever | None" = None
+    retriever: Callable[[Tensor, Tensor | None], Tensor | None] | None = None
+    """From the `tokens` and `before` of `hidden`, what cross-attention reads."""
+    stand_ins: dict[type, type] = field(default_factory=dict)
+    """For a feature's modules: the class that takes each one's place while decoding."""
+
+    @classmethod
+    def in_job(cls, job: Job, chunks: list[Any]) -> Self:
+        """The model that a job trains, or a frozen one beside it. Every rank must then use it."""
+        args = job.command.args
+        gpt = unwrap_model(chunks[0])
+        config = gpt.config
+        is_split = config.pipeline_model_parallel_size > 1 or config.context_parallel_size > 1
+        if is_split or config.sequence_parallel:
+            raise UsageError(
+                "generating does not support pipeline, context or sequence parallelism."
+            )
+        tokenizer = job.inputs.tokenizer
+        vocabulary = min(tokenizer.vocab_size + args.extra_vocab_size, gpt.vocab_size)
+        return cls(gpt, tokenizer, vocabulary, args.max_position_embeddings, args.seq_length)
 
     @property
     def device(self) -> torch.device:
@@ -64,21 +82,16 @@ class LanguageModel:
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=self.device).expand_as(tokens)
         embedded, rotary, *_ = self.gpt._preprocess(tokens.to(self.device), positions)
-        context = None
-        if self.retriever:
-            if before is not None:  # Chunks that were whole already have had their neighbours.
-                whole = before.shape[1] - before.shape[1] % self.gpt.config.retro_chunk_length
-                tokens = torch.cat([before[:, whole:], tokens], dim=1)
-            context = self.gpt.embed_neighbors(self.retriever(tokens.to(self.device)))
+        context = self.retriever(tokens, before) if self.retriever else None
         return self.gpt.decoder(embedded, None, context=context, rotary_pos_emb=rotary)
 
     def project(self, hidden: Tensor, head: Any = None) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""
         gpt = self.gpt
-        tied = head is None and gpt.share_embeddings_and_output_weights
-        weight = (
-            gpt.shared_embedding_or_output_weight() if tied else (head or gpt.output_layer).weight
-        )
+        if head is None and gpt.share_embeddings_and_output_weights:
+            weight = gpt.shared_embedding_or_output_weight()
+        else:
+            weight = (head or gpt.output_layer).weight
         share = gpt._scale_logits(linear(hidden, weight))
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
         return logits[..., : self.vocabulary].float()

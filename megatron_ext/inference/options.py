@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_ext.arguments.options import Options, flag
+from megatron_ext.arguments.options import Options, option
 
 
 @dataclass
@@ -21,28 +21,20 @@ class EvaluateOptions(Options):
     allow_tokenizer_mismatch: bool = False
     """Score a corpus that its .meta.json says was made with another tokenizer."""
 
-    seq_length: int | None = None
+    seq_length: int | None = option(None, above=0)
     """The tokens in a window. By default, the length that the model was trained at, up to 2048."""
 
-    stride: int | None = None
+    stride: int | None = option(None, above=0)
     """How far each window moves on; by default, its length. A smaller one gives more context."""
 
-    max_tokens: int | None = None
+    max_tokens: int | None = option(None, above=0)
     """Score at most this many tokens of the text, or of each corpus."""
 
-    batch_size: int = flag(1, arg_names=["--batch-size", "--micro-batch-size"])
+    batch_size: int = option(1, arg_names=["--batch-size", "--micro-batch-size"], above=0)
     """The windows in one forward pass."""
 
     json: bool = False
     """Print the result as one JSON object."""
-
-
-@dataclass
-class NeighborOptions(Options):
-    """What a Retro model retrieves."""
-
-    show_neighbors: bool = False
-    """Print each chunk and the neighbours that it was given, on standard error."""
 
 
 @dataclass
@@ -61,7 +53,7 @@ class PromptOptions(Options):
     json: bool = False
     """Print the result for --prompt as JSONL too."""
 
-    batch_size: int = 8
+    batch_size: int = option(8, above=0)
     """The prompts that are continued together."""
 
     chat: bool = False
@@ -78,40 +70,40 @@ class PromptOptions(Options):
 class DecodingOptions(Options):
     """How tokens are chosen. Without a flag that samples or searches, greedily."""
 
-    max_new_tokens: int = 64
+    max_new_tokens: int = option(64, above=0)
     """The most tokens to add to a prompt. The default shrinks to the room that the model has."""
 
-    min_new_tokens: int = 0
+    min_new_tokens: int = option(0, at_least=0)
     """Forbid the end of the text until this many have been added."""
 
-    temperature: float | None = None
+    temperature: float | None = option(None, at_least=0)
     """Sample, with the logits divided by this. 0 is greedy."""
 
-    top_k: int | None = None
+    top_k: int | None = option(None, above=0)
     """Sample among this many of the likeliest tokens."""
 
-    top_p: float | None = None
+    top_p: float | None = option(None, above=0, at_most=1)
     """Sample among the likeliest tokens that together have this probability."""
 
-    seed: int = 1234
+    seed: int = option(1234, at_least=0, below=2**63)
     """The seed of the sampling."""
 
-    num_beams: int = 1
+    num_beams: int = option(1, above=0)
     """The width of the beam search."""
 
-    length_penalty: float = 1.0
+    length_penalty: float = option(1.0, at_least=-20, at_most=20)
     """A beam's log-probability is divided by its length to this power."""
 
-    n_best: int = flag(1, arg_names=["--n-best", "--num-return-sequences"])
+    n_best: int = option(1, arg_names=["--n-best", "--num-return-sequences"], above=0)
     """The continuations for each prompt: the best beams, or independent samples."""
 
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = option(1.0, above=0)
     """Above 1, makes the tokens that have appeared less likely."""
 
-    no_repeat_ngram_size: int = 0
+    no_repeat_ngram_size: int = option(0, at_least=0)
     """Never repeat a run of this many tokens."""
 
-    stop: list[str] | None = flag(None, action="extend")
+    stop: list[str] | None = option(None, action="extend")
     """Strings that end a continuation, and are not part of it."""
 
     speculative: bool = False

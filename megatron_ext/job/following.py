@@ -34,7 +34,7 @@ def _has_query_norm(checkpoint: Checkpoint) -> bool:
     if checkpoint.shapes:
         return any("linear_q_proj.layer_norm" in key for key in checkpoint.shapes)
     stored = checkpoint.args
-    if stored is None or checkpoint.run_config.get("model", {}).get("drops_query_norm"):
+    if stored is None or checkpoint.our_settings.get("drops_query_norm"):
         return False
     return gets_query_norm(stored) and has_fused_norms(stored, checkpoint.kernels)
 

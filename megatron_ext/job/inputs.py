@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron.training.argument_utils import tokenizer_config_from_args
@@ -19,86 +20,89 @@ from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.flags import tokenizer_inputs
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import collecting
-from megatron_ext.features.retro.project import read_project
-from megatron_ext.features.retro.store.neighbors import project_problems
 from megatron_ext.files.atomic import unwritable
 from megatron_ext.job.following import follow_checkpoint
 from megatron_ext.job.outputs import check_outputs
 from megatron_ext.job.vocabulary import settle_vocabulary
-from megatron_ext.rules.upstream import blaming_the_flags
-from megatron_ext.training.tuning import open_tuning_files
+from megatron_ext.rules.upstream import Configs, as_usage_error
 
 
 @dataclass
-class Files:
-    tokenizer: Tokenizer | None = None
-    checkpoint: Checkpoint | None = None
+class Inputs:
+    configs: Configs
+    tokenizer: Tokenizer
+    checkpoint: Checkpoint | None
     """The one that will be loaded."""
+    corpora: dict[str, Corpus]
+    """By prefix. One process on each node opens them, since nodes can differ."""
     shares: list[blends.Share] = field(default_factory=list)
 
 
-def open_files(
-    command: Command, config: PretrainConfigContainer | None, own_datasets: bool = False
-) -> Files:
-    """Complete `config` from the files, and add what is wrong with them to the command's problems.
+def open_inputs(command: Command, configs: Configs | None) -> Inputs | None:
+    """Complete the config from the files, and add what is wrong with them to the problems.
 
-    Without a config the flags have problems already, and the files are only looked for.
+    Without configs the flags have problems already, and the files are only looked for.
     """
-    args, problems, files = command.args, command.problems, Files()
+    args = command.args
+    problems = command.problems
+    config = configs.config if configs else None
+    tokenizer = None
     if args.tokenizer_type and tokenizer_inputs(args):
         with collecting(problems):
-            files.tokenizer = build_tokenizer(tokenizer_config_from_args(args), args.eod_token)
-    # These read JSONL or Parquet, which upstream opens itself.
-    indexed = not (own_datasets or args.sft or args.use_varlen_dataset)
-    corpora = _open_corpora(command, config) if indexed else None
+            tokenizer = build_tokenizer(tokenizer_config_from_args(args), args.eod_token)
+    # Upstream opens the JSONL or Parquet of a variable-length dataset itself.
+    is_indexed = command.reads_data and command.task.reads_corpora and not args.use_varlen_dataset
+    corpora = _open_corpora(command, config) if is_indexed else None
     problems += check_outputs(command)
-    if config and indexed and args.train_epochs:
+    if configs is None:
+        return None
+    if is_indexed and args.train_epochs:
         with collecting(problems):
-            blends.weigh_by_size(config.data.dataset)
-    if corpora and args.retro_project_dir and not args.mock_data:
-        with collecting(problems):
-            neighbors = args.retro_num_neighbors if args.retro_add_retriever else None
-            project = read_project(args.retro_project_dir)
-            problems += project_problems(project, neighbors, args.retro_verify_neighbor_count)
-    if config is None:
-        return files
+            blends.weigh_by_size(configs.config.data.dataset)
 
     checkpoint = None
     with collecting(problems):
-        if checkpoint := find_checkpoint(command, config):
-            files.checkpoint = checkpoint
-            problems += mismatches(command, config, checkpoint)
-            follow_checkpoint(command, config, checkpoint)
-    if files.tokenizer is None:
-        return files
-    open_tuning_files(command, config, checkpoint)
+        if checkpoint := find_checkpoint(command, configs.config):
+            problems += mismatches(command, configs, checkpoint)
+            follow_checkpoint(command, configs.config, checkpoint)
+    if tokenizer is None:
+        return None
+
+    inputs = Inputs(configs, tokenizer, checkpoint, corpora or {})
+    for feature in command.active:
+        with collecting(problems):
+            problems += feature.open_files(inputs)
     stored_rows = checkpoint.vocabulary_rows if checkpoint else None
     with collecting(problems):
-        vocabulary = settle_vocabulary(command, config, files.tokenizer.vocab_size, stored_rows)
-        # One process on each node reads the data, since nodes can differ.
-        if corpora and args.local_rank == 0:
-            files.shares = _check_corpora(command, config, corpora, files.tokenizer, vocabulary)
-    return files
+        vocabulary = settle_vocabulary(command, configs.config, tokenizer.vocab_size, stored_rows)
+        if inputs.corpora:
+            inputs.shares = _check_corpora(command, inputs, vocabulary)
+    return inputs
+
+
+def given_blends(command: Command) -> tuple[Any, Any]:
+    """The blend of --data-path, and those of the three splits' own flags."""
+    with as_usage_error(command):
+        return get_blend_and_blend_per_split(command.args)
 
 
 def _open_corpora(
     command: Command, config: PretrainConfigContainer | None
 ) -> dict[str, Corpus] | None:
     """`None` unless all could be opened."""
-    problems, before = command.problems, len(command.problems)
+    problems = command.problems
+    before = len(problems)
     given: list[blends.Blend | None] = []
     # Upstream's validation has already reported a list of paths that cannot be read.
-    with collecting([]), blaming_the_flags(command):
-        whole, per_split = get_blend_and_blend_per_split(command.args)
+    with collecting([]):
+        whole, per_split = given_blends(command)
         given = [whole, *(per_split or [])]
     tidied: list[blends.Blend | None] = []
     with collecting(problems):
         tidied = [blend and blends.tidy(blend, command.notices) for blend in given]
     if config is not None and tidied:
-        config.data.dataset.blend, config.data.dataset.blend_per_split = (
-            tidied[0],
-            tidied[1:] or None,
-        )
+        config.data.dataset.blend = tidied[0]
+        config.data.dataset.blend_per_split = tidied[1:] or None
 
     prefixes = dict.fromkeys(prefix for blend in tidied if blend for prefix in blend[0])
     corpora = {}
@@ -111,26 +115,22 @@ def _open_corpora(
     return corpora if len(corpora) == len(prefixes) and len(problems) == before else None
 
 
-def _check_corpora(
-    command: Command,
-    config: PretrainConfigContainer,
-    corpora: dict[str, Corpus],
-    tokenizer: Tokenizer,
-    vocabulary: int,
-) -> list[blends.Share]:
-    args, problems, dataset = command.args, command.problems, config.data.dataset
+def _check_corpora(command: Command, inputs: Inputs, vocabulary: int) -> list[blends.Share]:
+    args = command.args
+    problems = command.problems
+    dataset = inputs.configs.config.data.dataset
+    corpora = inputs.corpora
+    tokenizer = inputs.tokenizer
     for corpus in corpora.values():
         with collecting(problems):
-            wrong = (
-                []
-                if args.allow_tokenizer_mismatch
-                else [*checks.other_tokenizer(corpus, tokenizer)]
-            )
+            wrong: list[str] = []
+            if not args.allow_tokenizer_mismatch:
+                wrong += checks.other_tokenizer(corpus, tokenizer)
             problems += wrong or checks.stray_ids(corpus, vocabulary, len(corpora))
             command.notices += checks.missing_document_ends(corpus, tokenizer, dataset)
     problems += _unwritable_cache(dataset)
 
-    final = command.final
+    final = inputs.configs.final
     samples = calculate_train_valid_test_num_samples(
         final.train, final.validation, phase_transition_iterations=None, iteration=0
     )

@@ -1,18 +1,15 @@
-"""The config that Megatron's `pretrain()` is handed."""
+"""Which model Megatron builds: its own, or ours with the run's kernels and features."""
 
-import dataclasses
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import mtp_has_own_tables
-from megatron_ext.checkpoints.frozen_base import has_add_ons, has_frozen_base
-from megatron_ext.features.lora.adapters import LoRASettings
-from megatron_ext.features.ptuning.model import PromptSettings
-from megatron_ext.features.retro.task import retro_config
+from megatron_ext.arguments.run_options import mtp_has_own_tables
+from megatron_ext.feature import ModelHook
 from megatron_ext.kernels.backend import Kernels
 from megatron_ext.kernels.tiled import beats_torch_kernel
 from megatron_ext.launch.machine import Machine
@@ -43,28 +40,36 @@ def choose_kernels(args: Namespace, machine: Machine) -> Kernels:
     )
 
 
-def with_our_model(
-    config: PretrainConfigContainer, args: Namespace, machine: Machine
-) -> PretrainConfigContainer:
+def choose_model(command: Command, config: PretrainConfigContainer, machine: Machine) -> None:
     """Upstream's config stays untouched unless the run needs something of ours."""
-    kernels, mtp = choose_kernels(args, machine), MTPSettings()
+    args = command.args
+    kernels = choose_kernels(args, machine)
+    mtp = MTPSettings()
     if args.mtp_num_layers:
-        mtp = MTPSettings(
-            mtp_has_own_tables(args), args.recompute_mtp_norm, args.recompute_mtp_layer
-        )
-    is_extended = args.retro_add_retriever or (kernels, mtp) != (Kernels(), MTPSettings())
+        own_tables = mtp_has_own_tables(args)
+        mtp = MTPSettings(own_tables, args.recompute_mtp_norm, args.recompute_mtp_layer)
     drops_query_norm = gets_query_norm(args) and not kernels.change_the_layers and not args.spec
-    if is_extended or drops_query_norm or _upstreams_model_fails(args) or has_add_ons(args):
-        settings = {f.name: getattr(config.model, f.name) for f in dataclasses.fields(config.model)}
-        if args.retro_add_retriever:
-            settings["transformer"] = retro_config(config.model.transformer, args)
-            settings["frozen_base"] = args.retro_freeze_base
-        if has_add_ons(args):
-            settings |= _add_on_settings(args)
-        config.model = GPTConfig(
-            **settings, kernels=kernels, mtp=mtp, drops_query_norm=drops_query_norm
-        )
-    return config
+    ours = GPTConfig.extending(
+        config.model, kernels=kernels, mtp=mtp, drops_query_norm=drops_query_norm
+    )
+    model = ours
+    for feature in command.active:
+        model = feature.model_config(model)
+    is_extended = model is not ours or (kernels, mtp) != (Kernels(), MTPSettings())
+    if is_extended or drops_query_norm or _upstreams_model_fails(args):
+        config.model = model
+    if hooks := [hook for feature in command.active for hook in feature.model_hooks()]:
+        config.model.pre_wrap_hooks = [*config.model.pre_wrap_hooks, _on_each_chunk(hooks)]
+
+
+def _on_each_chunk(hooks: list[ModelHook]) -> Callable[[list[Any]], list[Any]]:
+    def change(chunks: list[Any]) -> list[Any]:
+        for chunk in chunks:
+            for hook in hooks:
+                hook(chunk)
+        return chunks
+
+    return change
 
 
 def _upstreams_model_fails(args: Namespace) -> bool:
@@ -81,17 +86,6 @@ def gets_query_norm(args: Namespace) -> bool:
     """Whether upstream's layers would put a norm before this model's query projection."""
     has_latent_norms = getattr(args, "multi_latent_attention", False) and args.qk_layernorm
     return bool(has_latent_norms and not args.q_lora_rank)
-
-
-def _add_on_settings(args: Namespace) -> dict[str, Any]:
-    settings: dict[str, Any] = {"frozen_base": has_frozen_base(args)}
-    if args.lora_rank:
-        sizes = args.lora_rank, args.lora_alpha, args.lora_dropout
-        settings["lora"] = LoRASettings(*sizes, args.lora_targets, args.seed)
-    if prompt := getattr(args, "prompt_tuning", None):
-        tokens = prompt["template"].count(prompt["pseudo_token"])
-        settings["prompt"] = PromptSettings(tokens, prompt["layers"], prompt["dropout"])
-    return settings
 
 
 def embedding_ranks(config: PretrainConfigContainer, stages: list[int]) -> list[int]:

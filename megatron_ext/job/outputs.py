@@ -6,20 +6,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron.training.checkpointing import checkpoint_exists
+from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.resolved import HEADING, as_yaml
+from megatron_ext.data.blends import prefixes_of
 from megatron_ext.errors import UsageError
 from megatron_ext.files.atomic import unwritable, write_atomically
 
-_FOLDERS = ("save", "tensorboard_dir", "profile_dir")
+
+def unwritable_folders(command: Command, *dests: str) -> Iterator[str]:
+    for dest in dests:
+        folder = getattr(command.args, dest)
+        if folder and (reason := unwritable(folder)):
+            yield f"{command.spell(dest)}: {reason}."
 
 
 def check_outputs(command: Command) -> Iterator[str]:
     args = command.args
-    for dest in _FOLDERS:
-        if (folder := getattr(args, dest)) and (reason := unwritable(folder)):
-            yield f"{command.spell(dest)}: {reason}."
+    yield from unwritable_folders(command, "save", "tensorboard_dir")
     if args.metrics_file and os.path.isdir(args.metrics_file):
         yield f"{command.spell('metrics_file')} is a folder."
     elif args.metrics_file and (reason := unwritable(os.path.dirname(args.metrics_file) or ".")):
@@ -50,3 +55,15 @@ def save_resolved_config(command: Command) -> None:
             write_atomically(path, content)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def shared_folders(command: Command, config: PretrainConfigContainer) -> dict[str, str]:
+    """Each folder that rank 0 writes and the others read, and the flag that would move it."""
+    dataset, save = config.data.dataset, command.args.save
+    caches = [dataset.path_to_cache] if dataset.path_to_cache else prefixes_of(dataset)[:1]
+    folders = dict.fromkeys([] if dataset.fast_cache_load else caches, "--data-cache-path")
+    return {
+        path: flag
+        for path, flag in (folders | {save: "--save"}).items()
+        if path and "://" not in path
+    }

@@ -1,5 +1,7 @@
 """How many rows the embedding gets."""
 
+from argparse import Namespace
+
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
@@ -13,14 +15,12 @@ def settle_vocabulary(
     args = command.args
     ranks = args.tensor_model_parallel_size
     wanted = tokens + args.extra_vocab_size
-    if args.pad_vocab_size:
-        multiple = args.make_vocab_size_divisible_by * ranks
-    else:
-        wanted, multiple = max(wanted, args.vocab_size or 0), 1
-    rows = _rounded_up(wanted, multiple)
+    if not args.pad_vocab_size:
+        wanted = max(wanted, args.vocab_size or 0)
+    rows = padded_rows(args, wanted, ranks)
     usable = wanted
 
-    if command.has_say("padded_vocab_size"):
+    if command.user_wrote("padded_vocab_size"):
         rows = usable = args.padded_vocab_size
         if rows < tokens:
             raise UsageError(
@@ -28,7 +28,9 @@ def settle_vocabulary(
             )
     elif stored_rows is not None and stored_rows >= tokens:
         # Every row takes part in the softmax, so any other number would change the loss.
-        computed, rows, usable = rows, _rounded_up(stored_rows, ranks), stored_rows
+        computed = rows
+        rows = _rounded_up(stored_rows, ranks)
+        usable = stored_rows
         if rows != computed and not args.skip_train:
             command.notices.append(
                 f"the embedding has {rows} rows, after the checkpoint, not {computed}."
@@ -40,7 +42,7 @@ def settle_vocabulary(
         )
     elif args.padded_vocab_size is not None:  # From the flags of a checkpoint in another format.
         rows = usable = args.padded_vocab_size
-    elif args.pad_vocab_size and rows != (alone := _rounded_up(wanted, multiple // ranks)):
+    elif rows != (alone := padded_rows(args, wanted, 1)):
         command.notices.append(
             f"the vocabulary is padded to {rows} rows here, and to {alone} without tensor "
             "parallelism, which shifts the loss slightly. --padded-vocab-size fixes one size."
@@ -59,6 +61,12 @@ def settle_vocabulary(
     args.padded_vocab_size = config.tokenizer.padded_vocab_size = config.model.vocab_size = rows
     config.model.should_pad_vocab = False
     return usable
+
+
+def padded_rows(args: Namespace, tokens: int, ranks: int) -> int:
+    """Of a new embedding, which `ranks` tensor-parallel ranks share."""
+    multiple = args.make_vocab_size_divisible_by * ranks
+    return _rounded_up(tokens, multiple) if args.pad_vocab_size else tokens
 
 
 def _rounded_up(number: int, multiple: int) -> int:

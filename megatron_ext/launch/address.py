@@ -52,7 +52,7 @@ def parse_dist_url(url: str) -> Address | str | None:
     raise UsageError(f"--dist-url {url}: expected tcp://HOST:PORT, file:///PATH or env://.")
 
 
-def meeting_place(url: str, world_size: int, env: Environment) -> Address | str:
+def rendezvous_address(url: str, world_size: int, env: Environment) -> Address | str:
     """Rank 0's address, or the path of a file that all ranks share."""
     if place := parse_dist_url(url):
         return place
@@ -80,7 +80,7 @@ def spans_nodes(url: str, world_size: int, env: Environment) -> bool:
     if nodes := _of_step(env, "SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES"):
         return nodes != "1"
     try:
-        place = meeting_place(url, world_size, env)
+        place = rendezvous_address(url, world_size, env)
     except UsageError:
         return False
     return isinstance(place, Address) and not place.is_loopback

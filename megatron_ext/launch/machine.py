@@ -1,6 +1,5 @@
 """What the machine that runs a command has."""
 
-import ctypes.util
 import importlib.util
 import os
 import platform
@@ -14,13 +13,6 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron_ext.compat import devices
 
 _OLDEST_FOR_TRITON = 7
-
-
-def find_roctracer() -> str | None:
-    roots = [*filter(None, [os.environ.get("ROCM_PATH")]), "/opt/dtk", "/opt/rocm"]
-    folders = [Path(root, folder) for root in roots for folder in ("roctracer/lib", "lib")]
-    found = (path for folder in folders for path in sorted(folder.glob("libroctracer64.so*")))
-    return next(map(str, found), None) or ctypes.util.find_library("roctracer64")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,16 +13,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.errors import UsageError
-from megatron_ext.launch.address import Address, meeting_place
+from megatron_ext.launch.address import Address, rendezvous_address
+from megatron_ext.launch.environment import keep_gloo_on_loopback
 
 _POLL_SECONDS = 0.1
 _RANKS_NAMED = 20
 
 
 @dataclass
-class Meeting:
+class Rendezvous:
     """All ranks, connected by a store. `store` is `None` if the caller made a process group."""
 
     rank: int
@@ -57,7 +56,7 @@ class Meeting:
         ranks = [str(rank) for rank, absent in enumerate(is_absent) if absent]
         more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
         return (
-            f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:_RANKS_NAMED])}{more} of "
+            f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks[:_RANKS_NAMED])}{more} of "
             f"{self.world_size} did not arrive within {self.timeout.total_seconds():g} s. Check "
             "that every process was started, with a rank of its own and the same address."
         )
@@ -80,14 +79,13 @@ def _wait_until(condition: Callable[[], bool], timeout: timedelta) -> bool:
     return True
 
 
-def meet(launch: LaunchOptions, timeout: timedelta) -> Meeting:
+def meet(rank: int, world_size: int, dist_url: str, timeout: timedelta) -> Rendezvous:
     if dist.is_initialized():
-        return Meeting(dist.get_rank(), dist.get_world_size(), None, timeout)
-    rank, world_size = launch.rank or 0, launch.world_size or 1
+        return Rendezvous(dist.get_rank(), dist.get_world_size(), None, timeout)
     if world_size == 1:
         _keep_gloo_on_loopback()
-        return Meeting(0, 1, dist.HashStore(), timeout)
-    place = meeting_place(launch.dist_url, world_size, os.environ)
+        return Rendezvous(0, 1, dist.HashStore(), timeout)
+    place = rendezvous_address(dist_url, world_size, os.environ)
     with _while_rank_0_stays():
         if isinstance(place, Address):
             store = _tcp_store(place, rank, timeout)
@@ -102,7 +100,7 @@ def meet(launch: LaunchOptions, timeout: timedelta) -> Meeting:
             f"the world size is {world_size} on rank {rank}, but {agreed} on another rank at "
             f"{place}. Give all the same one, and give each job an address of its own."
         )
-    return Meeting(rank, world_size, store, timeout)
+    return Rendezvous(rank, world_size, store, timeout)
 
 
 def _without_earlier_keys(store: dist.Store, rank: int) -> dist.Store:
@@ -176,4 +174,4 @@ def _is_listening(address: Address) -> bool:
 
 
 def _keep_gloo_on_loopback() -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    keep_gloo_on_loopback()

@@ -4,31 +4,15 @@ import secrets
 import time
 from pathlib import Path
 
-from megatron.training.config import PretrainConfigContainer
-
-from megatron_ext.arguments.command import Command
-from megatron_ext.data.blends import prefixes_of
-from megatron_ext.launch.rendezvous import Meeting
+from megatron_ext.launch.rendezvous import Rendezvous
 
 # Network file systems can take a while to show another node's new file.
 PATIENCE_SECONDS = 20
 
 
-def shared_folders(command: Command, config: PretrainConfigContainer) -> dict[str, str]:
-    """Each such folder, and the flag that would move it."""
-    dataset, save = config.data.dataset, command.args.save
-    caches = [dataset.path_to_cache] if dataset.path_to_cache else prefixes_of(dataset)[:1]
-    folders = dict.fromkeys([] if dataset.fast_cache_load else caches, "--data-cache-path")
-    return {
-        path: flag
-        for path, flag in (folders | {save: "--save"}).items()
-        if path and "://" not in path
-    }
-
-
-def unshared_checkpoint(meeting: Meeting, found: str | None) -> list[str]:
+def unshared_checkpoint(rendezvous: Rendezvous, found: str | None) -> list[str]:
     """Ranks that load and ranks that start afresh would wait for each other."""
-    first, *others = (name or "no checkpoint" for name in meeting.gather("checkpoint", found))
+    first, *others = (name or "no checkpoint" for name in rendezvous.gather("checkpoint", found))
     return [
         f"rank {rank} finds {name}, and rank 0 finds {first}. --load must be on shared storage."
         for rank, name in enumerate(others, start=1)
@@ -36,19 +20,20 @@ def unshared_checkpoint(meeting: Meeting, found: str | None) -> list[str]:
     ][:1]
 
 
-def unshared_folders(meeting: Meeting, folders: dict[str, str]) -> list[str]:
-    if meeting.world_size == 1:
+def unshared_folders(rendezvous: Rendezvous, folders: dict[str, str]) -> list[str]:
+    if rendezvous.world_size == 1:
         return []
     name = f".megatron_ext_probe_{secrets.token_hex(8)}"
-    written = [folder for folder in folders if meeting.rank == 0 and _touch(Path(folder, name))]
+    written = [folder for folder in folders if rendezvous.rank == 0 and _touch(Path(folder, name))]
     try:
-        name, probed = meeting.gather("probes", [name, written])[0]
+        name, probed = rendezvous.gather("probes", [name, written])[0]
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while (
-            unseen := [f for f in probed if not _shows(f, name)]
-        ) and time.monotonic() < deadline:
+        while True:
+            unseen = [folder for folder in probed if not _shows(folder, name)]
+            if not unseen or time.monotonic() >= deadline:
+                break
             time.sleep(0.5)
-        meeting.gather("probed", None)
+        rendezvous.gather("probed", None)
     finally:
         for folder in written:
             Path(folder, name).unlink(missing_ok=True)

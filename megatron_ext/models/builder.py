@@ -1,18 +1,14 @@
 """The model config and builder that Megatron's `pretrain()` is given in place of its own."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, ClassVar, Self
 
 from megatron.core.models.backends import BackendSpecProvider, get_backend_from_config
-from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
 from megatron.core.pipeline_parallel.utils import is_pp_first_stage, is_pp_last_stage
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.training.models.gpt import (
     GPTModelBuilder,
     GPTModelConfig,
@@ -21,13 +17,7 @@ from megatron.training.models.gpt import (
 )
 from megatron.training.vocab_utils import model_vocab_size
 
-from megatron_ext.features.lora.adapters import LoRASettings, attach_adapters
-from megatron_ext.features.ptuning.model import PromptedGPT, PromptSettings
-from megatron_ext.features.retro.config import RetroConfig
-from megatron_ext.features.retro.layers import with_retrieval
-from megatron_ext.features.retro.model import Retro, is_retro_weight
 from megatron_ext.kernels.backend import Kernels, TorchBackend
-from megatron_ext.models.freezing import freeze_all_but, is_add_on
 from megatron_ext.models.gpt import GPT
 from megatron_ext.models.latent_attention import correct_latent_attention
 from megatron_ext.models.layers import decoder_spec, layer_spec
@@ -57,10 +47,6 @@ class GPTConfig(GPTModelConfig):
     mtp: MTPSettings = field(default_factory=MTPSettings)
     drops_query_norm: bool = False
     """Whether latent attention on TE's own layers goes without the norm that DeepSeek's lacks."""
-    frozen_base: bool = False
-    """Whether only Retro's weights, the adapters or the prompt encoder are trained."""
-    lora: LoRASettings | None = None
-    prompt: PromptSettings | None = None
 
     def __setattr__(self, name: str, value: Any, /) -> None:
         # Latent attention's config has these too. Upstream writes them there but reads its own
@@ -71,6 +57,27 @@ class GPTConfig(GPTModelConfig):
 
     def get_builder_cls(self) -> type["GPTBuilder"]:
         return GPTBuilder
+
+    def as_dict(self) -> dict[str, Any]:
+        """For run_config.yaml. A model that Megatron's own builder can make is written as its."""
+        values = super().as_dict()
+        if type(self) is not GPTConfig or self.mtp.own_tables or self.drops_query_norm:
+            return values  # Megatron refuses our class names, and so cannot build another model.
+        ours = {"kernels": asdict(self.kernels), "mtp": asdict(self.mtp)}
+        for name in (*ours, "drops_query_norm"):
+            del values[name]
+        metadata = self.extra_checkpoint_metadata or {}
+        return values | {
+            "_target_": f"{GPTModelConfig.__module__}.{GPTModelConfig.__name__}",
+            "_builder_": GPTModelConfig.builder,
+            "extra_checkpoint_metadata": metadata | {"megatron_ext": ours},
+        }
+
+    @classmethod
+    def extending(cls, config: GPTModelConfig, **more: Any) -> Self:
+        """`config` as this class, with values for the fields that it adds."""
+        values = {each.name: getattr(config, each.name) for each in fields(config)}
+        return cls(**values | more)
 
 
 class GPTBuilder(GPTModelBuilder):
@@ -83,7 +90,8 @@ class GPTBuilder(GPTModelBuilder):
         post_process: bool | None = None,
         vp_stage: int | None = None,
     ) -> GPT:
-        model, stages = self._model_config, pg_collection.pp
+        model = self._model_config
+        stages = pg_collection.pp
         config = model.transformer
         vocab_size = model_vocab_size(
             model.vocab_size,
@@ -107,15 +115,11 @@ class GPTBuilder(GPTModelBuilder):
             if depths:
                 layers += [depth.submodules.mtp_model_layer for depth in depths.layer_specs]
             correct_latent_attention(layers, model.drops_query_norm)
-        is_retro = isinstance(config, RetroConfig)
-        kind: Callable[..., GPT] = Retro if is_retro else GPT
-        if model.prompt:
-            kind = functools.partial(PromptedGPT, prompt=model.prompt)
-        gpt = kind(
+        return self.new_model(
             fused_loss=model.kernels.fused_loss,
             mtp=model.mtp,
             config=config,
-            transformer_layer_spec=self._with_retrieval(decoder) if is_retro else decoder,
+            transformer_layer_spec=decoder,
             mtp_block_spec=depths,
             vocab_size=vocab_size,
             max_sequence_length=model.seq_length,
@@ -125,32 +129,10 @@ class GPTBuilder(GPTModelBuilder):
             vp_stage=vp_stage,
             **{name: getattr(model, name) for name in _PASSED_ON},
         )
-        if model.lora:
-            attach_adapters(gpt, model.lora)
-        if model.frozen_base:
-            freeze_all_but(gpt, is_retro_weight if is_retro else is_add_on)
-        return gpt
 
-    def _with_retrieval(self, decoder: Any) -> TransformerBlockSubmodules:
-        model = self._model_config
-        config = model.transformer
-        on_te = config.transformer_impl == "transformer_engine"
-        if isinstance(decoder, ModuleSpec):  # One spec for all layers.
-            final_norm = get_backend_from_config(config).layer_norm(
-                rms_norm=config.normalization == "RMSNorm"
-            )
-            decoder = TransformerBlockSubmodules([decoder] * config.num_layers, final_norm)
-        rotary = None
-        if config.retro_encoder_rotary and model.position_embedding_type in ("rope", "yarn"):
-            rotary = functools.partial(
-                RotaryEmbedding,
-                config.kv_channels,
-                model.rotary_percent,
-                config.rotary_interleaved,
-                rotary_base=model.rotary_base,
-            )
-        backend = TorchBackend(replace(model.kernels, fused_attention=not on_te))
-        return with_retrieval(decoder, config, backend, rotary)
+    def new_model(self, **arguments: Any) -> GPT:
+        """Where a subclass puts a model of its own class."""
+        return GPT(**arguments)
 
     def _last_layer(self, backend: BackendSpecProvider) -> ModuleSpec:
         """An MTP depth has the form of the model's last layer, whichever stage holds that."""

@@ -31,7 +31,8 @@ class GPT(GPTModel):
 
     def __init__(self, *, fused_loss: bool, mtp: MTPSettings, **gpt_arguments: Any) -> None:
         super().__init__(**gpt_arguments)
-        self.fused_loss, self.mtp_has_own_tables = fused_loss, mtp.own_tables
+        self.fused_loss = fused_loss
+        self.mtp_has_own_tables = mtp.own_tables
         if fused_loss and self.post_process:
             # In place: a second layer would draw other initial weights than Megatron's.
             self.output_layer.__class__ = LossHead
@@ -113,9 +114,9 @@ class GPT(GPTModel):
         # Logits are linear in the hidden states, so muP's multiplier can be applied to those.
         hidden = self._scale_logits(hidden)
         if self.fused_loss:
-            return self.output_layer(hidden, weight, labels=labels, loss_mask=inputs["loss_mask"])[
-                0
-            ]
+            mask = inputs["loss_mask"]
+            losses, _ = self.output_layer(hidden, weight, labels=labels, loss_mask=mask)
+            return losses
         return self.compute_language_model_loss(labels, self.output_layer(hidden, weight)[0])
 
     def _with_mtp_losses(self, hidden: Tensor, weight: Tensor | None, inputs: Any) -> Tensor:

@@ -1,17 +1,15 @@
 """Judges a command for the cluster that it is meant for, on a machine without a GPU."""
 
-from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from megatron.training.argument_utils import ArgumentGroupFactory
-
 from megatron_ext.arguments.options import Options
-from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.parser import as_sub_command
+from megatron_ext.arguments.parsing import read_command, take_own_options
 from megatron_ext.arguments.resolved import as_command_line, as_yaml
 from megatron_ext.errors import UsageError
-from megatron_ext.preflight.cluster import judge, outside_any_job
+from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 
 
 @dataclass
@@ -28,7 +26,7 @@ class CheckOptions(Options):
     """Print the equivalent command line in today's flags, and send the findings to stderr."""
 
     print_config: bool = False
-    """Likewise, as YAML for --config."""
+    """Print it as YAML for --config instead."""
 
 
 @dataclass
@@ -47,13 +45,11 @@ class Findings:
 def check(argv: Sequence[str]) -> Findings:
     with outside_any_job():
         try:
-            command = read_command(argv, _add_options)
+            command = read_command(argv, as_sub_command("check", __doc__, CheckOptions))
         except UsageError as error:
             return Findings(list(error.problems))
-        options = CheckOptions.from_args(command.args)
-        for dest in vars(options):
-            command.settings.pop(dest, None)
-        shares = judge(command, options.skip_files)
+        options = take_own_options(command, CheckOptions)
+        shares = validate_for_cluster(command, options.skip_files).shares
     values = {
         setting.flag: {"value": " ".join(setting.values) or True, "source": setting.source}
         for setting in command.resolved
@@ -67,9 +63,3 @@ def check(argv: Sequence[str]) -> Findings:
         as_command_line(command),
         None if command.problems else as_yaml(command),
     )
-
-
-def _add_options(parser: ArgumentParser) -> ArgumentParser:
-    parser.prog, parser.description = "megatron-ext check", __doc__
-    ArgumentGroupFactory(CheckOptions).build_group(parser, "check")
-    return parser

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.arguments.command import Command
@@ -11,21 +12,13 @@ from megatron_ext.arguments.resolved import resolved_settings
 from megatron_ext.checkpoints.stored_args import apply_checkpoint_args
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.blends import Share
-from megatron_ext.job.inputs import open_files
-from megatron_ext.job.process import restoring_environment
+from megatron_ext.job.inputs import open_inputs
 from megatron_ext.job.start import prepare
+from megatron_ext.launch.environment import restoring_environment
 from megatron_ext.launch.machine import Machine
 from megatron_ext.launch.ranks import LAUNCHER_VARIABLES
-from megatron_ext.rules.values import conflicts, out_of_range
-
-# The flags that say how layers are spread over a pipeline's stages.
-PIPELINE_SHAPES = """
-    num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
-    pipeline_model_parallel_layout decoder_first_pipeline_num_layers
-    decoder_last_pipeline_num_layers account_for_embedding_in_pipeline_split
-    account_for_loss_in_pipeline_split microbatch_group_size_per_vp_stage
-    overlap_p2p_comm_warmup_flush
-"""
+from megatron_ext.rules.upstream import Configs
+from megatron_ext.rules.values import check_ranges, conflicts
 
 
 @contextmanager
@@ -38,15 +31,23 @@ def outside_any_job() -> Iterator[None]:
 
 
 def rewritten(command: Command, changes: Mapping[str, Any]) -> list[str]:
-    """A judged command's words, with other values by dest. `None` leaves a flag out."""
+    """A validated command's words, with other values by dest. `None` leaves a flag out."""
     actions = command.parser._option_string_actions
     kept = [each for each in command.resolved if actions[each.flag].dest not in changes]
     new = filter(None, (command.setting_for(dest, value) for dest, value in changes.items()))
     return [word for setting in [*kept, *new] for word in setting.words]
 
 
-def judge(command: Command, skip_files: bool, reads_architecture: bool = False) -> list[Share]:
-    """Adds to the command's problems and notices. Returns what it draws from each corpus."""
+@dataclass
+class Verdict:
+    configs: Configs | None = None
+    """`None` if the command has problems, or its model is in a checkpoint that was not opened."""
+    shares: list[Share] = field(default_factory=list)
+    """What it draws from each corpus."""
+
+
+def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
+    """Adds to the command's problems and notices."""
     args = command.args
     if not command.given("world_size"):
         args.world_size = _smallest_world(command)
@@ -54,28 +55,29 @@ def judge(command: Command, skip_files: bool, reads_architecture: bool = False) 
             f"assuming a world size of {args.world_size}, the smallest that this layout allows. "
             "--world-size gives the real one."
         )
-    if reads_architecture and args.use_checkpoint_args:
+    if command.is_only_planned and args.use_checkpoint_args:
         apply_checkpoint_args(command)
         args.use_checkpoint_args = False
     if skip_files and args.use_checkpoint_args and not args.num_layers:
-        command.problems += out_of_range(command)
+        check_ranges(command)
         command.problems += conflicts(command)
         command.resolved = resolved_settings(command)
         command.notices.append(
             "the model is in the checkpoint, so --skip-files judges only ranges and conflicts."
         )
-        return []
+        return Verdict()
     if skip_files:
-        _leave_files_closed(command, reads_architecture)
+        _leave_files_closed(command)
     if args.fine_grained_activation_offloading and "NVTE_CPU_OFFLOAD_V1" not in os.environ:
         # Transformer Engine reads it on import, which is too early for the launcher to set it.
         command.notices.append("activation offloading needs NVTE_CPU_OFFLOAD_V1=1 in the job.")
         os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     on_cpu = args.device == "cpu"
     machine = Machine(gpus=0, transformer_engine=False) if on_cpu else Machine.cluster()
-    config = prepare(command, machine)
+    configs = prepare(command, machine)
     args.local_rank = 0  # The rank that reads the data.
-    return [] if skip_files else open_files(command, config).shares
+    inputs = None if skip_files else open_inputs(command, configs)
+    return Verdict(configs, inputs.shares if inputs else [])
 
 
 def _smallest_world(command: Command) -> int:
@@ -91,17 +93,16 @@ def _smallest_world(command: Command) -> int:
     )
 
 
-def _leave_files_closed(command: Command, reads_architecture: bool) -> None:
+def _leave_files_closed(command: Command) -> None:
     """Upstream's validation would read these."""
-    args, command.opens_files = command.args, False
-    if args.retro_project_dir and reads_architecture and os.path.isdir(args.retro_project_dir):
-        command.opens_files = True
-    elif args.retro_project_dir:
-        command.notices.append("--skip-files: usual values stand in for the Retro project's.")
+    args = command.args
+    command.opens_files = False
     if args.data_args_path:
-        args.data_args_path, args.data_path = None, args.data_path or ["unread"]
+        args.data_args_path = None
+        args.data_path = args.data_path or ["unread"]
     if args.per_split_data_args_path:
-        args.per_split_data_args_path, args.train_data_path = None, ["unread"]
+        args.per_split_data_args_path = None
+        args.train_data_path = ["unread"]
     args.per_dataset_sequences_path = args.te_precision_config_file = None
     if args.use_checkpoint_args:
         args.use_checkpoint_args = False

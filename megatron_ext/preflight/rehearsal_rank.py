@@ -9,7 +9,7 @@ from megatron_ext.errors import reporting_mistakes
 import_megatron(["--device=cpu"])
 
 from megatron_ext.arguments.parsing import read_command  # noqa: E402
-from megatron_ext.launch.local import make_local_rank  # noqa: E402
+from megatron_ext.toolkit.local_ranks import make_local_rank  # noqa: E402
 from megatron_ext.training.run import train  # noqa: E402
 
 IMPORTED_LATE = ["torch._dynamo", "megatron.core.tokenizers.text"]
@@ -25,4 +25,4 @@ def run_rank(rank: int, world_size: int, words: list[str], log: Path) -> None:
         os.environ.pop(name, None)
     os.environ.update(CUDA_VISIBLE_DEVICES="", WANDB_MODE="disabled", OTEL_SDK_DISABLED="true")
     with reporting_mistakes():
-        train(read_command(words), None, None, None, [])
+        train(read_command(words))

@@ -2,28 +2,22 @@
 
 import multiprocessing
 import tempfile
-from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron.training.argument_utils import ArgumentGroupFactory
-
-from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import Options
-from megatron_ext.arguments.parsing import read_command
-from megatron_ext.errors import UsageError
+from megatron_ext.arguments.options import Options, option
+from megatron_ext.arguments.parser import as_sub_command
+from megatron_ext.arguments.parsing import read_command, take_own_options
+from megatron_ext.errors import UsageError, dests_of
 from megatron_ext.files.metrics import read_metrics, series
-from megatron_ext.launch.local import run_ranks
 from megatron_ext.preflight import rehearsal_rank
-from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
+from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from megatron_ext.preflight.toy import SAVED_STEP, STEPS, Toy
-from megatron_ext.rules.values import not_positive
+from megatron_ext.toolkit.local_ranks import run_ranks
 
 _PATIENCE_SECONDS = 600
-_SWAPPED = "--device cpu swapped: "
-_LORA = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "retro_freeze_base")
 
 
 @dataclass
@@ -33,7 +27,7 @@ class RehearseOptions(Options):
     skip_files: bool = False
     """Use mock data and no tokenizer, and open no checkpoint."""
 
-    max_processes: int = 4
+    max_processes: int = option(4, above=0)
     """Each kind of parallelism is tried at size 2, as far as this many processes allow."""
 
     json: bool = False
@@ -52,28 +46,19 @@ class Rehearsal:
     """The end of the log of the phase that failed."""
 
 
-def _add_options(parser: ArgumentParser) -> ArgumentParser:
-    parser.prog, parser.description = "megatron-ext rehearse", __doc__
-    ArgumentGroupFactory(RehearseOptions).build_group(parser, "rehearse")
-    return parser
-
-
 def rehearse(argv: Sequence[str]) -> tuple[Rehearsal, RehearseOptions]:
     """A command that the cluster itself would refuse is a `UsageError`."""
     with outside_any_job(), tempfile.TemporaryDirectory(prefix="rehearsal-") as folder:
-        command, scratch = read_command(argv, _add_options), Path(folder)
-        options = RehearseOptions.from_args(command.args)
-        command.problems += not_positive(command, "max_processes")
-        for dest in vars(options):
-            command.settings.pop(dest, None)
-        judge(command, options.skip_files)
-        if command.problems or command.final is None:
+        scratch = Path(folder)
+        command = read_command(argv, as_sub_command("rehearse", __doc__, RehearseOptions))
+        options = take_own_options(command, RehearseOptions)
+        configs = validate_for_cluster(command, options.skip_files).configs
+        if command.problems or configs is None:
             raise UsageError(*command.problems or ["the model is in the checkpoint: open it."])
-        toy = Toy(command, scratch, options.skip_files, options.max_processes)
+        toy = Toy(command, configs.final, scratch, options.skip_files, options.max_processes)
         report = Rehearsal(toy.processes, list(_shrunk(toy)), toy.untried + _swapped(toy))
         for name, changes in _phases(toy, report):
-            words = rewritten(command, toy.changes | changes | {"world_size": toy.processes})
-            if failure := _run(words, toy.processes, scratch / name):
+            if failure := _run(toy.words(changes), toy.processes, scratch / name):
                 report.failure = failure
                 break
             report.done.append(name)
@@ -93,35 +78,27 @@ def _shrunk(toy: Toy) -> Iterator[str]:
 
 def _swapped(toy: Toy) -> list[str]:
     """What the toy's own start-up will turn off, for lack of a GPU."""
-
-    def judged() -> Command:
-        command = read_command(rewritten(toy.command, toy.changes | {"world_size": toy.processes}))
-        judge(command, skip_files=True)
-        return command
-
-    small, swapped = judged(), []
-    if toy.args.transformer_impl == "local" and any("impl local" in p for p in small.problems):
-        swapped.append("--transformer-impl local, which needs Apex for this")
+    small = read_command(toy.words({}))
+    validate_for_cluster(small, skip_files=True)
+    swapped = list(small.swapped)
+    if toy.args.transformer_impl == "local" and "transformer_impl" in dests_of(small.problems):
+        swapped.insert(0, "--transformer-impl local, which needs Apex for this")
         toy.changes["transformer_impl"] = "torch"
     elif toy.args.transformer_impl == "transformer_engine":
-        swapped.append("Transformer Engine's kernels")
-    notes = (note for note in small.notices if note.startswith(_SWAPPED))
-    changes = (each for note in notes for each in note.removeprefix(_SWAPPED).split(", "))
-    return swapped + [each.split(" -> ")[0].removesuffix(" off") for each in changes]
+        swapped.insert(0, "Transformer Engine's kernels")
+    return swapped
 
 
 def _phases(toy: Toy, report: Rehearsal) -> Iterator[tuple[str, dict[str, Any]]]:
-    args, start = toy.args, {}
-    if args.use_megatron_fsdp or args.use_torch_fsdp2:
+    """Each one's name, and its values beyond the toy's."""
+    if toy.args.use_megatron_fsdp or toy.args.use_torch_fsdp2:
         report.untried.append("saving and resuming under FSDP")
         yield "train", {}
         return
-    if args.lora_rank or args.retro_freeze_base:
-        start = {"pretrained_checkpoint": str(toy.scratch / "base.checkpoints")}
-        plain = dict.fromkeys([*_LORA, "retro_add_retriever"])
-        yield "base", plain | {"save": start["pretrained_checkpoint"], "exit_interval": 1}
+    if toy.base:
+        yield "base", toy.base
     folder = str(toy.scratch / "checkpoints")
-    saving = start | {"save": folder, "save_interval": SAVED_STEP}
+    saving = {"save": folder, "save_interval": SAVED_STEP}
     yield "train and save", saving | {"exit_interval": SAVED_STEP}
     yield "resume", saving | {"load": folder}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from megatron_ext.arguments.options import Options
+from megatron_ext.arguments.options import Options, option
 
 
 def required(default: Any) -> Any:
@@ -29,7 +29,7 @@ class InputOptions(Options):
     skip_invalid: bool = False
     """Leave out and count records that cannot be read, instead of stopping at the first."""
 
-    max_record_mb: float = 32
+    max_record_mb: float = option(32, above=0)
     """The longest record, in millions of characters. A longer one is invalid."""
 
     @property
@@ -47,10 +47,10 @@ class PreprocessOptions(Options):
     append_eod: bool = False
     """End each document with the tokenizer's end-of-text token."""
 
-    workers: int | None = None
+    workers: int | None = option(None, above=0)
     """Processes that tokenize; by default, one for each core. The output does not depend on it."""
 
-    log_interval: int | None = None
+    log_interval: int | None = option(None, above=0)
     """Print a line after this many documents, in place of the progress bar."""
 
 
@@ -67,7 +67,7 @@ class TokenizerTrainingOptions(Options):
     vocab_size: int = 32000
     """The number of tokens. A small corpus may yield fewer."""
 
-    sample_mb: float = 500
+    sample_mb: float = option(500, above=0)
     """Train on a seeded sample of at most this many million characters, held in memory."""
 
     overwrite: bool = False
@@ -81,8 +81,8 @@ class InspectOptions(Options):
     data_path: list[str] = field(default_factory=list)
     """The corpora's prefixes. If they come first, this flag can be left out."""
 
-    samples: int = 3
+    samples: int = option(3, at_least=0)
     """How many documents to show, spread evenly over each corpus."""
 
-    sample_tokens: int = 64
+    sample_tokens: int = option(64, above=0)
     """How many tokens to show of each."""

@@ -1,5 +1,6 @@
 """Tokenizing batches of records on several cores, in order and in bounded memory."""
 
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -18,6 +19,7 @@ import numpy as np
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.files.text import InvalidRecord
+from megatron_ext.preprocess.batch_encoding import BatchEncoder, encoder_of
 from megatron_ext.preprocess.options import InputOptions
 from megatron_ext.preprocess.records import Document, parse_record, place
 from megatron_ext.preprocess.sources import RawBatch
@@ -51,6 +53,10 @@ class RecordEncoder:
     """The token that ends each document, if any."""
     dtype: type
 
+    @functools.cached_property
+    def _tokenize(self) -> BatchEncoder:
+        return encoder_of(self.tokenizer)
+
     def __call__(self, batch: RawBatch) -> EncodedBatch:
         records = []
         problems = []
@@ -77,7 +83,7 @@ class RecordEncoder:
                     )
 
     def _encode(self, documents: list[Document]) -> Encoded:
-        sentences = iter(self.tokenizer.encode_batch([text for each in documents for text in each]))
+        sentences = iter(self._tokenize([text for each in documents for text in each]))
         sequences: list[Sequence[int]] = []
         counts = []
         appends_eod = self.tokenizer.appends_eod()

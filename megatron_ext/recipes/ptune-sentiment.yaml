@@ -1,5 +1,6 @@
 # For megatron-ext ptune. Pass --load, --save, --train-file and --valid-file, with labels 0 and 1.
-task:
+task: ptune
+classifier:
   classes: [negative, positive]
   template: "[PROMPT][PROMPT][PROMPT]{text}[PROMPT][PROMPT][PROMPT]"
   sample_sentences:

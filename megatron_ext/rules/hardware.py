@@ -10,8 +10,9 @@ import torch
 from megatron_ext.arguments import connections
 from megatron_ext.arguments.command import Command
 from megatron_ext.compat import devices
+from megatron_ext.errors import Problem
 from megatron_ext.launch.address import spans_nodes
-from megatron_ext.launch.machine import Machine, find_roctracer
+from megatron_ext.launch.machine import Machine
 
 # Switches that change how a model is computed but not which model it is, by what they need.
 # Without that they are refused, or, under --device cpu, turned off with a notice.
@@ -64,26 +65,31 @@ _RUN_IT_HERE = "Leave it out, or pass --device cpu to run this command on the CP
 def fit_to_machine(command: Command, machine: Machine) -> None:
     """Settle `device` and `transformer_impl`, and everything that follows from them."""
     args = command.args
-    swap = args.device == "cpu"
     _choose_device(command, machine)
-    cpu = args.device == "cpu"
-    has_te = machine.transformer_engine and not cpu
-    command.adapt(
-        transformer_impl="transformer_engine" if has_te else "local" if args.spec else "torch"
-    )
-    swapped = []
+    if machine.transformer_engine and args.device != "cpu":
+        command.set_default(transformer_impl="transformer_engine")
+    else:
+        command.set_default(transformer_impl="local" if args.spec else "torch")
     for dest, lack, replacement in _unavailable(command, machine):
-        if swap:
-            swapped.append(command.spell(dest) + (f" -> {replacement}" if replacement else " off"))
-        else:
-            way_out = _RUN_IT_HERE if cpu else "Leave it out, or see docs/hardware.md."
-            command.problems.append(f"{command.spell(dest)} needs {lack}. {way_out}")
-        command.drop(dest)
-        if replacement:
-            setattr(args, dest, replacement)
-    if swapped:
+        turn_off(command, dest, lack, replacement)
+    for feature in command.active:
+        feature.fit(machine)
+    if swapped := [" ".join(pair) for pair in command.swapped.items()]:
         command.notices.append("--device cpu swapped: " + ", ".join(swapped))
     _adapt_defaults(command, machine)
+
+
+def turn_off(command: Command, dest: str, lack: str, replacement: str | None = None) -> None:
+    """A typed flag lacks something here. That is an error, unless --device cpu was typed too."""
+    if "cpu" in command.words_for(["device"]):
+        command.swapped[command.spell(dest)] = f"-> {replacement}" if replacement else "off"
+    else:
+        on_cpu = command.args.device == "cpu"
+        way_out = _RUN_IT_HERE if on_cpu else "Leave it out, or see docs/hardware.md."
+        command.problems.append(Problem(f"{command.spell(dest)} needs {lack}. {way_out}", dest))
+    command.drop(dest)
+    if replacement:
+        setattr(command.args, dest, replacement)
 
 
 def _choose_device(command: Command, machine: Machine) -> None:
@@ -151,8 +157,6 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
             )
 
     lacks: dict[str, str] = {}
-    if args.use_hip_profiler and not (machine.assumed or find_roctracer()):
-        lacks["use_hip_profiler"] = "libroctracer64.so, which is not under ROCM_PATH or /opt"
     if cpu:
         lacks |= dict.fromkeys(_NEED_A_GPU.split(), "a GPU, and torch finds none")
     if not has_te:
@@ -178,32 +182,32 @@ def _adapt_defaults(command: Command, machine: Machine) -> None:
 
     if cpu:
         # Loader processes would take cores from the ranks.
-        command.adapt(distributed_backend="gloo", num_workers=0, pin_memory=False)
+        command.set_default(distributed_backend="gloo", num_workers=0, pin_memory=False)
     if args.use_torch_fsdp2 or not has_apex("fused_weight_gradient_mlp_cuda"):
-        command.adapt(gradient_accumulation_fusion=False)
+        command.set_default(gradient_accumulation_fusion=False)
     if not has_apex("scaled_masked_softmax_cuda"):
-        command.adapt(masked_softmax_fusion=False)
+        command.set_default(masked_softmax_fusion=False)
     if args.transformer_impl in ("torch", "local"):
-        command.adapt(apply_rope_fusion=False)
+        command.set_default(apply_rope_fusion=False)
         if args.num_experts:  # Experts that run one after another have no fused GELU.
-            command.adapt(bias_gelu_fusion=False)
+            command.set_default(bias_gelu_fusion=False)
         if args.normalization != "LayerNorm" or not has_apex("fused_layer_norm_cuda"):
-            command.adapt(no_persist_layer_norm=True)
+            command.set_default(no_persist_layer_norm=True)
     if args.transformer_impl == "transformer_engine" and args.num_experts and args.add_bias_linear:
         # Upstream's experts refuse these two defaults of its own.
         if not (args.swiglu or args.quick_geglu):
-            command.adapt(bias_gelu_fusion=False)
+            command.set_default(bias_gelu_fusion=False)
         if args.moe_grouped_gemm:
-            command.adapt(bias_dropout_fusion=False)
+            command.set_default(bias_dropout_fusion=False)
     if args.multi_latent_attention and not _can_fuse_latent_rope(args, machine):
-        command.adapt(apply_rope_fusion=False)
+        command.set_default(apply_rope_fusion=False)
     if args.transformer_impl == "torch":
         args.create_attention_mask_in_dataloader = False
     elif args.transformer_impl == "transformer_engine":
         # TE ignores the dense mask, which is 64 MiB for each sample of 8K tokens.
         may_be_read = command.has_callers_step or args.spec or args.experimental_attention_variant
-        if args.sft or args.use_varlen_dataset or not may_be_read:
-            command.adapt(create_attention_mask_in_dataloader=False)
+        if command.task.packs_documents or args.use_varlen_dataset or not may_be_read:
+            command.set_default(create_attention_mask_in_dataloader=False)
 
 
 def _can_fuse_latent_rope(args: Namespace, machine: Machine) -> bool:

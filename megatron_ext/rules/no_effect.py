@@ -1,15 +1,18 @@
 """Flags that would do nothing in this command. Each gets a notice, so none is ignored unseen."""
 
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import Facts, flag_of
 
 
 def _positions(args: Namespace, *kinds: str) -> bool:
     return args.position_embedding_type in kinds
 
 
+# For upstream's flags; our own options have this on their fields.
 # What is needed, how to tell, and the dests that need it. A final _ stands for all that begin so.
 _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
     (
@@ -37,8 +40,7 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
     (
         "--mtp-num-layers or --num-nextn-predict-layers",
         lambda args: args.mtp_num_layers,
-        "mtp_loss_ mtp_detach_heads mtp_use_repeated_layer recompute_mtp_ "
-        "share_mtp_embedding_and_output_weight",
+        "mtp_loss_scaling_factor mtp_detach_heads mtp_use_repeated_layer",
     ),
     (
         "--recompute-granularity full",
@@ -51,11 +53,6 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
         "recompute_modules",
     ),
     ("--context-parallel-size", lambda args: args.context_parallel_size > 1, "cp_comm_type"),
-    (
-        "--parallel-linear-impl flux",
-        lambda args: args.parallel_linear_impl == "flux",
-        "flux_transpose_weight",
-    ),
     (
         "--use-megatron-fsdp",
         lambda args: args.use_megatron_fsdp,
@@ -78,18 +75,7 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
     (
         "--save",
         lambda args: args.save,
-        "save_interval save_retain_interval async_save no_save_optim no_save_rng "
-        "keep_last_ keep_best_",
-    ),
-    (
-        "--patience or --keep-best-checkpoints",
-        lambda args: args.patience or args.keep_best_checkpoints,
-        "validation_metric validation_goal",
-    ),
-    (
-        "--save, --tensorboard-dir or --metrics-file",
-        lambda args: args.save or args.tensorboard_dir or args.metrics_file,
-        "peak_tflops",
+        "save_interval save_retain_interval async_save no_save_optim no_save_rng",
     ),
     (
         "--load",
@@ -108,22 +94,8 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
     (
         "--profile",
         lambda args: args.profile,
-        "profile_ use_pytorch_profiler use_hip_profiler pytorch_profiler_",
+        "profile_step_ profile_ranks use_pytorch_profiler pytorch_profiler_",
     ),
-    (
-        "--retro-add-retriever",
-        lambda args: args.retro_add_retriever,
-        "retro_layers retro_encoder_ retro_num_ retro_attention_gate retro_freeze_base "
-        "retro_final_norm retro_shuffle_neighbors retro_verify_neighbor_count",
-    ),
-    ("--sft", lambda args: args.sft, "chat_template truncation_strategy sft_packing"),
-    (
-        "--predict-with-generate",
-        lambda args: args.predict_with_generate,
-        "predict_samples predict_max_new_tokens",
-    ),
-    ("--lora-rank", lambda args: args.lora_rank, "lora_alpha lora_dropout lora_targets"),
-    ("--ema-decay", lambda args: args.ema_decay, "ema_"),
     ("--fim-data", lambda args: args.fim_data, "fim_"),
     (
         "--transformer-impl local or transformer_engine, since torch has its own fused loss",
@@ -145,21 +117,37 @@ _NEVER_READ = """
 
 
 def idle_flags(command: Command) -> Iterator[str]:
-    def among(names: str) -> list[str]:
-        prefixes = tuple(name for name in names.split() if name.endswith("_"))
-        return [
-            setting.flag
-            for dest, setting in command.settings.items()
-            if (dest in names.split() or dest.startswith(prefixes))
-            and command.changed(dest)
-            and setting.is_written
-        ]
-
-    def idle(flags: list[str]) -> str:
-        return f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect"
-
+    written = [
+        dest
+        for dest, setting in command.settings.items()
+        if setting.is_written and command.changed(dest)
+    ]
+    by_reason: dict[str, list[str]] = defaultdict(list)
     for needed, is_met, names in _NEEDS:
-        if (flags := among(names)) and not is_met(command.args):
-            yield f"{idle(flags)} without {needed}."
-    if flags := among(_NEVER_READ):
-        yield f"{idle(flags)} on a GPT in megatron-core 0.21."
+        if not is_met(command.args):
+            by_reason[f"without {needed}"] += _among(written, names)
+    for dest in written:
+        needs = command.facts.get(dest, Facts()).needs
+        if needs and not any(_is_met(command, need) for need in needs):
+            by_reason[f"without {_any_of(needs)}"].append(dest)
+    by_reason["on a GPT in megatron-core 0.21"] = _among(written, _NEVER_READ)
+
+    for reason, dests in by_reason.items():
+        if flags := [command.flag(dest) for dest in written if dest in dests]:
+            yield f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {reason}."
+
+
+def _among(dests: list[str], names: str) -> list[str]:
+    prefixes = tuple(name for name in names.split() if name.endswith("_"))
+    return [dest for dest in dests if dest in names.split() or dest.startswith(prefixes)]
+
+
+def _is_met(command: Command, need: str) -> bool:
+    dest, _, wanted = need.partition("=")
+    value = getattr(command.args, dest)
+    return value == wanted if wanted else bool(value)
+
+
+def _any_of(needs: tuple[str, ...]) -> str:
+    *others, last = (flag_of(need).replace("=", " ") for need in needs)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,10 +1,10 @@
 """Features that the chosen layers lack. They are refused by name, never run wrongly."""
 
-import math
 from collections.abc import Iterator
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import mtp_has_own_tables
+from megatron_ext.arguments.run_options import mtp_has_own_tables
+from megatron_ext.errors import Problem
 
 # Models that only Transformer Engine's layers can build.
 NOT_IN_TORCH_LAYERS = """
@@ -18,7 +18,7 @@ FUSED_WITH_TE_NORMS = """
     mla_down_proj_fusion use_grouped_gemm_for_dense_mlp
 """
 _NOT_IN_LOCAL_LAYERS = """
-    multi_latent_attention context_parallel_size dataloader_inter_document_masking sft
+    multi_latent_attention context_parallel_size dataloader_inter_document_masking
     recompute_mtp_norm recompute_mtp_layer
 """
 # These read the logits, or put off their gradient, inside the output layer.
@@ -43,15 +43,13 @@ _NOT_A_GPT_RUN = """
 def unsupported(command: Command) -> Iterator[str]:
     args = command.args
 
-    def among(dests: str) -> list[str]:
-        return [command.spell(dest) for dest in dests.split() if command.changed(dest)]
-
-    for flag in among(_NOT_A_GPT_RUN):
-        yield f"{flag} is not supported by this GPT launcher. It needs Megatron-LM's own script."
+    for dest in _changed(command, _NOT_A_GPT_RUN):
+        reason = "is not supported by this GPT launcher. It needs Megatron-LM's own script."
+        yield Problem(f"{command.spell(dest)} {reason}", dest)
     if args.position_embedding_type in ("relative", "mrope"):
         yield f"{command.spell('position_embedding_type')} is not for text GPTs. Use rope."
 
-    for flag in among("apply_residual_connection_post_layernorm"):
+    for flag in map(command.spell, _changed(command, "apply_residual_connection_post_layernorm")):
         yield f"{flag} is ignored by megatron-core 0.21, which would train another model."
     is_filled = (
         args.use_megatron_fsdp or args.use_torch_fsdp2 or args.load or args.pretrained_checkpoint
@@ -63,33 +61,59 @@ def unsupported(command: Command) -> Iterator[str]:
     yield from _documents_across_ranks(command)
     yield from _uncapturable(command)
 
-    if args.transformer_impl == "torch":
-        lacking = among(NOT_IN_TORCH_LAYERS)
-        if args.window_size and args.window_size[-1] > 0:
-            lacking.append(f"{command.spell('window_size')}, which looks ahead,")
-        for flag in lacking:
-            yield (
-                f"{flag} is not supported by --transformer-impl torch. "
-                "Leave it out, or use transformer_engine on a GPU."
-            )
-    if args.transformer_impl == "transformer_engine":
-        ours = among("parallel_linear_impl recompute_mtp_norm recompute_mtp_layer")
-        ours += among("num_nextn_predict_layers") if mtp_has_own_tables(args) else []
-        ours += among("normalization") if args.normalization == "LightopRMSNorm" else []
-        for flag in among(NOT_IN_TORCH_LAYERS + FUSED_WITH_TE_NORMS) if ours else []:
-            yield f"{flag} needs upstream's own layers, which {ours[0]} changes. Keep one."
     if args.attention_backend.name == "local" and not args.spec:
         yield "--attention-backend local works only with --spec. Use --transformer-impl local."
-    if args.transformer_impl == "local":
-        lacking = among(_NOT_IN_LOCAL_LAYERS)
-        lacking += [] if args.num_experts else among("qk_l2_norm")  # Silently left out there.
-        lacking += among("num_nextn_predict_layers") if mtp_has_own_tables(args) else []
-        lacking += among("parallel_linear_impl")
-        if args.no_persist_layer_norm:  # Then its norms are torch's, not Apex's.
-            lacking += among("layernorm_zero_centered_gamma")
-            lacking += among("sequence_parallel") if args.tensor_model_parallel_size > 1 else []
-        for flag in lacking:
-            yield f"{flag} is not supported by --transformer-impl local. Use torch."
+    if args.transformer_impl == "torch":
+        yield from _not_in_torch_layers(command)
+    elif args.transformer_impl == "transformer_engine":
+        yield from _not_beside_our_layers(command)
+    elif args.transformer_impl == "local":
+        yield from _not_in_local_layers(command)
+
+
+def _changed(command: Command, dests: str) -> list[str]:
+    return list(filter(command.changed, dests.split()))
+
+
+def _not_in_torch_layers(command: Command) -> Iterator[str]:
+    lacking = {dest: command.spell(dest) for dest in _changed(command, NOT_IN_TORCH_LAYERS)}
+    if command.args.window_size and command.args.window_size[-1] > 0:
+        lacking["window_size"] = f"{command.spell('window_size')}, which looks ahead,"
+    for dest, flag in lacking.items():
+        way_out = "Leave it out, or use transformer_engine on a GPU."
+        yield Problem(f"{flag} is not supported by --transformer-impl torch. {way_out}", dest)
+
+
+def _not_beside_our_layers(command: Command) -> Iterator[str]:
+    """Some of our flags rebuild Transformer Engine's layers from its parts."""
+    ours = _changed(command, "parallel_linear_impl recompute_mtp_norm recompute_mtp_layer")
+    if mtp_has_own_tables(command.args):
+        ours.append("num_nextn_predict_layers")
+    if command.args.normalization == "LightopRMSNorm":
+        ours.append("normalization")
+    if not ours:
+        return
+    for dest in _changed(command, NOT_IN_TORCH_LAYERS + FUSED_WITH_TE_NORMS):
+        reason = f"needs upstream's own layers, which {command.spell(ours[0])} changes"
+        yield Problem(f"{command.spell(dest)} {reason}. Keep one.", dest)
+
+
+def _not_in_local_layers(command: Command) -> Iterator[str]:
+    args = command.args
+    lacking = [*_NOT_IN_LOCAL_LAYERS.split(), "parallel_linear_impl"]
+    if command.task.packs_documents:
+        lacking.append(command.task.switch)
+    if not args.num_experts:
+        lacking.append("qk_l2_norm")  # Dense layers leave it out, and say nothing.
+    if mtp_has_own_tables(args):
+        lacking.append("num_nextn_predict_layers")
+    if args.no_persist_layer_norm:  # Then its norms are torch's, not Apex's.
+        lacking.append("layernorm_zero_centered_gamma")
+        if args.tensor_model_parallel_size > 1:
+            lacking.append("sequence_parallel")
+    for dest in filter(command.changed, lacking):
+        text = f"{command.spell(dest)} is not supported by --transformer-impl local. Use torch."
+        yield Problem(text, dest, "transformer_impl")
 
 
 def _odd_rotary_size(command: Command) -> Iterator[str]:
@@ -107,15 +131,17 @@ def _odd_rotary_size(command: Command) -> Iterator[str]:
 
 def _document_mask(command: Command) -> str | None:
     """The dest of the flag that keeps documents apart, if one does."""
-    masks = ("sft", "reset_attention_mask", "dataloader_inter_document_masking")
+    if command.task.packs_documents:
+        return command.task.switch
+    masks = ("reset_attention_mask", "dataloader_inter_document_masking")
     return next(filter(command.changed, masks), None)
 
 
 def _documents_across_ranks(command: Command) -> Iterator[str]:
-    """TE takes each document to be shared out by itself, and only SFT's samples are padded so."""
+    """TE takes each document to be shared out by itself, and only packed samples are padded so."""
     args, mask = command.args, _document_mask(command)
     on_te = args.transformer_impl == "transformer_engine"
-    if on_te and args.context_parallel_size > 1 and mask and mask != "sft":
+    if on_te and args.context_parallel_size > 1 and mask and not command.task.packs_documents:
         yield (
             f"with {command.spell('context_parallel_size')}, Transformer Engine would misplace "
             f"the documents that {command.flag(mask)} keeps apart. Use --transformer-impl torch, "
@@ -149,9 +175,10 @@ def _mtp_across_documents(command: Command) -> Iterator[str]:
         return
     culprits = {"torch": list(filter(command.changed, NEED_LOGITS)), "local": ["transformer_impl"]}
     for dest in culprits.get(args.transformer_impl, []):
-        yield (
+        yield Problem(
             f"with {command.spell(dest)}, MTP's targets would cross the documents that "
-            f"{command.flag(mask)} keeps apart. Leave one of them out."
+            f"{command.flag(mask)} keeps apart. Leave one of them out.",
+            dest,
         )
 
 
@@ -159,7 +186,8 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
     args = command.args
     if args.mtp_num_layers and args.position_embedding_type not in ("rope", "none"):
         flag = "num_nextn_predict_layers" if args.num_nextn_predict_layers else "mtp_num_layers"
-        yield f"{command.spell(flag)} needs --position-embedding-type rope."
+        text = f"{command.spell(flag)} needs --position-embedding-type rope."
+        yield Problem(text, flag, "position_embedding_type")
     if mtp_has_own_tables(args):
         need_one_head = """
             mtp_kl_loss_weight mtp_use_repeated_layer mtp_detach_heads freeze_base_model_for_mtp
@@ -200,9 +228,3 @@ def _unsupported_combinations(command: Command) -> Iterator[str]:
             f"--cp-comm-type a2a shares {command.spell('num_attention_heads')} among {splitters} "
             "tensor- and context-parallel ranks, which does not come out even. Use all_gather."
         )
-    if args.profile and args.profile_step_end <= args.profile_step_start:
-        yield f"{command.spell('profile_step_end')} must be after --profile-step-start."
-    if args.profile and args.profile_step_start >= (args.train_iters or math.inf):
-        command.notices.append(f"the run ends before {command.spell('profile_step_start')}.")
-    if args.profile and min(args.profile_ranks, default=0) >= args.world_size:
-        yield f"{command.spell('profile_ranks')} names no rank of this job."

@@ -1,8 +1,10 @@
 """Flags whose meaning is expressed through other flags."""
 
+import os
+
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.lengths import batch_unit, sample_length
 from megatron_ext.launch.machine import Machine
-from megatron_ext.rules.layout import batch_unit
 
 
 def translate(command: Command, machine: Machine) -> None:
@@ -13,16 +15,17 @@ def translate(command: Command, machine: Machine) -> None:
     _multi_token_prediction(command)
     _overlapped_linears(command)
     _attention_kernels(command)
-    _profilers(command)
     _fully_sharded(command)
     if command.args.deterministic_mode:
         # Upstream's defaults for these are kernels that it then refuses as not deterministic.
-        command.adapt(gdn_kernel_backend="torch", moe_router_aux_loss_fusion=False)
+        command.set_default(gdn_kernel_backend="torch", moe_router_aux_loss_fusion=False)
+    if command.args.chat_template:  # An export looks for it, from any folder.
+        command.args.chat_template = os.path.abspath(command.args.chat_template)
     if not command.args.save:
         # On a bad result, upstream's reruns end by saving a checkpoint.
-        command.adapt(rerun_mode="disabled")
+        command.set_default(rerun_mode="disabled")
     if command.args.skip_train and not command.args.train_samples:
-        command.adapt(train_iters=0)
+        command.set_default(train_iters=0)
     if command.args.use_rotary_position_embeddings:
         # Upstream does this too, but only after it has checked MTP against the positions.
         command.args.position_embedding_type = "rope"
@@ -32,9 +35,9 @@ def _fully_sharded(command: Command) -> None:
     """Upstream would refuse its own defaults."""
     args = command.args
     if args.use_megatron_fsdp:
-        command.adapt(ckpt_format="fsdp_dtensor")
+        command.set_default(ckpt_format="fsdp_dtensor")
         if args.accumulate_allreduce_grads_in_fp32 or (args.bf16 and not args.grad_reduce_in_bf16):
-            command.adapt(megatron_fsdp_main_grads_dtype="fp32")
+            command.set_default(megatron_fsdp_main_grads_dtype="fp32")
 
 
 def _lightop(command: Command, machine: Machine) -> None:
@@ -53,7 +56,7 @@ def _batch_size_ramp(command: Command) -> None:
     if not args.rampup_batch_size or args.step_batch_size_schedule:
         return
     (start, increment, samples), final = args.rampup_batch_size, args.global_batch_size
-    unit = batch_unit(command)
+    unit = batch_unit(args)
     complaint = None
     if final is None:
         complaint = "it needs --global-batch-size, which is where it ends"
@@ -66,7 +69,7 @@ def _batch_size_ramp(command: Command) -> None:
     if complaint:
         command.problems.append(f"{command.spell('rampup_batch_size')}: {complaint}.")
         return
-    tokens = args.seq_length or args.encoder_seq_length or 1
+    tokens = sample_length(args) or 1
     schedule = ramp_thresholds(start, increment, samples, final)
     args.step_batch_size_schedule = " ".join(
         f"{at * tokens}:{size}" for at, size in schedule.items()
@@ -91,7 +94,7 @@ def _query_groups(command: Command) -> None:
         )
     is_idle = groups and groups.is_written and not args.group_query_attention
     if is_idle and args.num_query_groups != args.num_attention_heads:
-        if args.multi_latent_attention or command.has_say("group_query_attention"):
+        if args.multi_latent_attention or command.user_wrote("group_query_attention"):
             command.notices.append(f"{groups} has no effect without --group-query-attention.")
         else:
             args.group_query_attention = True
@@ -144,7 +147,7 @@ def _multi_token_prediction(command: Command) -> None:
     if command.given("mtp_loss_scale"):
         args.mtp_loss_scaling_factor = args.mtp_loss_scale
     elif args.num_nextn_predict_layers:
-        command.adapt(mtp_loss_scaling_factor=args.mtp_loss_scale)
+        command.set_default(mtp_loss_scaling_factor=args.mtp_loss_scale)
 
     if args.recompute_granularity == "full" and args.recompute_method == "uniform":
         for dest in filter(command.changed, ("recompute_mtp_norm", "recompute_mtp_layer")):
@@ -183,26 +186,3 @@ def _attention_kernels(command: Command) -> None:
             f"--transformer-impl torch runs --cp-comm-type {rings[0]} as all_gather."
         )
         args.cp_comm_type = ["all_gather" if kind in rings else kind for kind in args.cp_comm_type]
-
-
-def _profilers(command: Command) -> None:
-    args = command.args
-    if not args.profile:
-        return
-    if args.use_hip_profiler and args.use_pytorch_profiler:
-        command.notices.append("--use-pytorch-profiler wins over --use-hip-profiler.")
-        args.use_hip_profiler = False
-    if args.use_hip_profiler:
-        if args.profile_dir:
-            command.notices.append(
-                "--profile-dir is unused: hipprof -d chooses roctracer's folder."
-            )
-            args.profile_dir = None
-        return
-    # Otherwise upstream calls CUDA's profiler, or writes beside the TensorBoard folder.
-    upstream_can = args.tensorboard_dir if args.use_pytorch_profiler else args.device == "cuda"
-    if not upstream_can and not args.profile_dir:
-        args.profile_dir = "profile"
-        command.notices.append(
-            "--profile writes Chrome traces to ./profile. --profile-dir moves them."
-        )

@@ -9,7 +9,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from unittest import mock
+from dataclasses import dataclass
 
 from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.training.argument_utils import (
@@ -23,7 +23,8 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.compat.quiet import is_routine_warning
-from megatron_ext.errors import UsageError
+from megatron_ext.errors import Problem, UsageError
+from megatron_ext.launch.environment import restoring_environment
 
 # Our choices, and the choice of upstream's that each builds on.
 _UPSTREAM_CHOICES = {
@@ -32,27 +33,34 @@ _UPSTREAM_CHOICES = {
 }
 
 
-def upstream_config(command: Command) -> PretrainConfigContainer:
+@dataclass(frozen=True)
+class Configs:
+    config: PretrainConfigContainer
+    """What `pretrain()` is handed."""
+    final: PretrainConfigContainer
+    """A copy with the values that `pretrain()` will derive, such as the schedule in samples."""
+
+
+def upstream_configs(command: Command) -> Configs:
     """Run `validate_args` on the command's arguments, and build what `pretrain()` takes."""
     args = command.args
-    with _as_upstream_knows_them(args), _listening(command), blaming_the_flags(command):
+    with _as_upstream_knows_them(args), _listening(command), as_usage_error(command):
         validate_args(args)
         model, data = gpt_config_from_args(args), gpt_data_config_from_args(args)
         config = pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
-    return config
+    return Configs(config, _finalized(config, command))
 
 
-def finalized(config: PretrainConfigContainer, command: Command) -> PretrainConfigContainer:
-    """A copy with the values that `pretrain()` will derive, such as the schedule in samples."""
+def _finalized(config: PretrainConfigContainer, command: Command) -> PretrainConfigContainer:
     config = copy.deepcopy(config)
-    world_size = {"WORLD_SIZE": str(command.args.world_size)}
     with (
-        mock.patch.dict(os.environ, world_size),
-        blaming_the_flags(command),
+        restoring_environment(),
+        as_usage_error(command),
         warnings.catch_warnings(action="ignore"),
         redirect_stdout(io.StringIO()),
     ):
+        os.environ["WORLD_SIZE"] = str(command.args.world_size)
         config.finalize()
     return config
 
@@ -82,7 +90,7 @@ def _listening(command: Command) -> Iterator[None]:
 
 
 @contextmanager
-def blaming_the_flags(command: Command) -> Iterator[None]:
+def as_usage_error(command: Command) -> Iterator[None]:
     """Upstream states its rules as assertions, some without a word of explanation."""
     try:
         yield
@@ -94,7 +102,7 @@ def blaming_the_flags(command: Command) -> Iterator[None]:
 
 
 @contextmanager
-def blaming_set_up(command: Command, has_started: Callable[[], bool]) -> Iterator[None]:
+def set_up_errors_as_usage(command: Command, has_started: Callable[[], bool]) -> Iterator[None]:
     """More of upstream's rules apply only once it builds the model and loads the checkpoint."""
     refusals = (
         AssertionError,
@@ -117,12 +125,14 @@ def blaming_set_up(command: Command, has_started: Callable[[], bool]) -> Iterato
         raise UsageError(f"{explanation} (--verbose shows where)") from error
 
 
-def _explain(command: Command, error: BaseException, frames: traceback.StackSummary) -> str:
+def _explain(command: Command, error: BaseException, frames: traceback.StackSummary) -> Problem:
+    """Upstream names fields, in its message or only in the condition that it asserts."""
     message = "" if isinstance(error, SystemExit) else " ".join(str(error).split())
     if not isinstance(error, AssertionError | ValueError | RuntimeError) and message:
         message = f"{type(error).__name__}: {message}"
     condition = " ".join((frames[-1].line or "").split()).removeprefix("assert ")
     names = re.findall(r"[a-z][a-z0-9_]+", f"{message} {condition}".replace("-", "_"))
-    flags = [command.spell(name) for name in dict.fromkeys(names) if command.given(name)]
+    dests = list(filter(command.given, dict.fromkeys(names)))
+    flags = ", ".join(map(command.spell, dests)) or "these flags"
     text = message or "it requires " + re.sub(r"\b(args|self|config)\.", "", condition)
-    return f"Megatron refuses {', '.join(flags) or 'these flags'}: {text}"
+    return Problem(f"Megatron refuses {flags}: {text}", *dests)

@@ -1,6 +1,6 @@
 """One micro-batch, as the keyword arguments of `GPTModel.forward` on this rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import is_first_or_last_pipeline_stage
 from torch import Tensor
 
-from megatron_ext.features.retro.config import RetroConfig
+from megatron_ext.feature import BatchField
 
 Batch = dict[str, Any]
 
@@ -29,6 +29,8 @@ class BatchReader:
     device: torch.device
     takes_document_ids: bool
     """Our attention is told about documents by their ids, Transformer Engine's by packing."""
+    fields: Mapping[str, BatchField]
+    """The task's own, which a batch has under their names."""
 
     def reads_data(self, vp_stage: int | None) -> bool:
         """Whether this pipeline stage needs the batch at all."""
@@ -52,6 +54,7 @@ class BatchReader:
     def read(self, iterator: Iterator[Batch] | None, model: Any, training: bool) -> Batch:
         vp_stage = utils.get_attr_wrapped_model(model, "vp_stage")
         if self.config.model.transformer.sequence_packing_scheduler is not None:
+            assert not self.fields, "Megatron's scheduler moves only a GPT's fields between ranks"
             return self._scheduled(iterator, model, vp_stage)
         if not self.reads_data(vp_stage):
             return dict.fromkeys(["input_ids", "position_ids", "attention_mask", "loss_mask"])
@@ -59,16 +62,11 @@ class BatchReader:
         is_reader = parallel_state.get_tensor_model_parallel_rank() == 0
         sample = next(iterator) if iterator is not None and is_reader else {}
         batch = self._shared_in_tensor_group(sample, training)
-        retrieved = self._retrieved(sample, batch["tokens"])
         documents = self._document_ids(batch) if self.takes_document_ids else None
         if self.takes_document_ids:
             batch["cu_seqlens"] = batch["cu_seqlens_padded"] = None
-        batch = utils.get_batch_on_this_cp_rank(
-            utils.flatten_batch_for_packed_sequences(batch),
-            dynamic_cp=False,
-            cp_group=parallel_state.get_context_parallel_group(),
-            use_per_sequence_balancing=self.config.data.use_per_sequence_balancing(),
-        )
+        own = {name: self._task_field(name, sample, batch) for name in self.fields}
+        batch = self._split(batch)
         return {
             "input_ids": batch["tokens"],
             "position_ids": batch["position_ids"],
@@ -76,20 +74,29 @@ class BatchReader:
             "labels": batch["labels"],
             "loss_mask": batch["loss_mask"],
             "packed_seq_params": self._packing(batch, training),
-        } | retrieved
+        } | own
 
-    def _retrieved(self, sample: Batch, tokens: Tensor) -> Batch:
-        retro = self.config.model.transformer
-        if not isinstance(retro, RetroConfig):
-            return {}
-        assert retro.retro_chunk_length and retro.retro_retrieved_length
-        chunks = tokens.numel() // retro.retro_chunk_length
-        ids = tokens.new_empty(chunks * retro.retro_num_neighbors, retro.retro_retrieved_length)
+    def _split(self, batch: Batch) -> Batch:
+        """Packed into one row if it has documents' bounds, and cut to this context rank's share."""
+        return utils.get_batch_on_this_cp_rank(
+            utils.flatten_batch_for_packed_sequences(batch),
+            dynamic_cp=False,
+            cp_group=parallel_state.get_context_parallel_group(),
+            use_per_sequence_balancing=self.config.data.use_per_sequence_balancing(),
+        )
+
+    def _task_field(self, name: str, sample: Batch, batch: Batch) -> Tensor:
+        field = self.fields[name]
+        tokens = batch["tokens"]
+        shape = tokens.shape if field.shape is None else (len(tokens), *field.shape)
+        values = tokens.new_empty(shape, dtype=field.dtype)
         if sample:
-            ids.copy_(sample["neighbor_tokens"].view_as(ids))
+            values.copy_(sample[name].reshape(shape), non_blocking=True)
         if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
-            torch.distributed.broadcast(ids, group=group, group_src=0)
-        return {"context_input_ids": ids}
+            torch.distributed.broadcast(values, group=group, group_src=0)
+        if field.shape is None:  # Upstream splits only the keys that it knows.
+            return self._split(batch | {"labels": values})["labels"]
+        return values
 
     def _has_mtp(self, vp_stage: int | None) -> bool:
         model = self.config.model.transformer

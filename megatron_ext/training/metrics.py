@@ -47,7 +47,9 @@ class Metrics(Callback):
     """For the last rank, which has the loss. Its rates leave out validation and saving."""
 
     def __init__(self, path: Path, length: int, peak_tflops: float | None) -> None:
-        self.path, self.length, self.peak_tflops = path, length, peak_tflops
+        self.path = path
+        self.length = length
+        self.peak_tflops = peak_tflops
         self.has_failed = False
 
     def on_train_start(self, context: CallbackContext) -> None:

@@ -1,7 +1,6 @@
-"""The forward step and the datasets that a run gets unless its caller brings others."""
+"""The default task: a GPT learns the next token of tokenized corpora. Others build on it."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,33 +11,64 @@ from megatron.training import get_timers
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
-from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import RetroOptions
+from megatron_ext.arguments.lengths import sample_length
+from megatron_ext.data import blends
+from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.datasets import guarded
-from megatron_ext.features.retro import task as retro
-from megatron_ext.features.sft.samples import sft_datasets
-from megatron_ext.training.batches import Batch, BatchReader
+from megatron_ext.feature import Task
+from megatron_ext.job.inputs import given_blends
+from megatron_ext.training.batches import Batch
+from megatron_ext.training.run import Run
 
 
-def gpt_forward_step(reader: BatchReader) -> Callable[..., Any]:
-    loss_function = functools.cache(lambda: build_loss_func(reader.config))
+class Pretraining(Task):
+    name = "pretraining"
+    switch = "training_task"
+    task_name = "pretrain"
+    reads_corpora = True
 
-    def forward_step(
-        iterator: Iterator[Batch] | None, model: Any, return_schedule_plan: bool = False
-    ) -> tuple[Any, Callable[..., Any]]:
-        timer = get_timers()("batch-generator", log_level=2)
-        timer.start()
-        inputs = reader.read(iterator, model, model.training)
-        timer.stop()
-        if return_schedule_plan:
-            output = model.build_schedule_plan(**inputs)
-        elif inputs.get("packed_seq_params") is None:
-            output = model(**inputs)
-        else:
-            output = _forward_packed(model, inputs, reader.micro_batch_size(model.training))
-        return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
+    def is_on(self) -> bool:
+        return False  # It is the task of a run in which no other is on.
 
-    return forward_step
+    def samples_per_epoch(self) -> float:
+        whole, per_split = given_blends(self.command)
+        blend = whole or (per_split and per_split[0])
+        span = blends.split_spans(self.args.split or "969,30,1")[0] if whole else (0.0, 1.0)
+        if not (blend and span):
+            return 0
+        prefixes, _ = blends.tidy(blend, [])
+        ranges = (Corpus(prefix).token_range(span) for prefix in prefixes)
+        return sum(end - start for start, end in ranges) / sample_length(self.args)
+
+    def datasets(self, run: Run, counts: Any, vp_stage: int | None) -> Any:
+        kind, dataset, _ = run.config.data.builder_inputs()
+        is_reader = parallel_state.get_tensor_model_parallel_rank() == 0
+        is_here = is_reader and run.reader.reads_data(vp_stage)
+        return BlendedMegatronDatasetBuilder(
+            guarded(kind), counts, lambda: is_here, dataset
+        ).build()
+
+    def forward_step(self, run: Run) -> Callable[..., Any]:
+        """A task's own batch fields reach the model as keyword arguments."""
+        reader = run.reader
+        loss_function = functools.cache(lambda: build_loss_func(run.config))
+
+        def step(
+            iterator: Iterator[Batch] | None, model: Any, return_schedule_plan: bool = False
+        ) -> tuple[Any, Callable[..., Any]]:
+            timer = get_timers()("batch-generator", log_level=2)
+            timer.start()
+            inputs = reader.read(iterator, model, model.training)
+            timer.stop()
+            if return_schedule_plan:
+                output = model.build_schedule_plan(**inputs)
+            elif inputs.get("packed_seq_params") is None:
+                output = model(**inputs)
+            else:
+                output = _forward_packed(model, inputs, reader.micro_batch_size(model.training))
+            return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
+
+        return step
 
 
 def _forward_packed(model: Any, inputs: Batch, batch_size: int) -> Tensor:
@@ -53,37 +83,3 @@ def _forward_packed(model: Any, inputs: Batch, batch_size: int) -> Tensor:
         return output
     output = output.view(-1, batch_size, output.shape[2])
     return make_viewless_tensor(output, requires_grad=True, keep_graph=True)
-
-
-def datasets_for(command: Command, reader: BatchReader) -> Callable[..., Any]:
-    args = command.args
-    if args.sft and not args.mock_data:
-        return sft_datasets(command)
-    if args.retro_project_dir and not args.mock_data:
-        return retro.project_datasets(reader.config, RetroOptions.from_args(args))
-    if args.retro_add_retriever:
-        return retro.with_mock_neighbors(gpt_datasets(reader), reader.config)
-    return gpt_datasets(reader)
-
-
-def gpt_datasets(reader: BatchReader) -> Callable[..., Any]:
-    def provide(sample_counts: Any, vp_stage: int | None = None) -> Any:
-        kind, dataset, _ = reader.config.data.builder_inputs()
-        here = parallel_state.get_tensor_model_parallel_rank() == 0 and reader.reads_data(vp_stage)
-        builder = BlendedMegatronDatasetBuilder(guarded(kind), sample_counts, lambda: here, dataset)
-        return builder.build()
-
-    provide.is_distributed = True  # type: ignore[attr-defined]
-    return provide
-
-
-def for_any_stage(provider: Callable[..., Any]) -> Callable[..., Any]:
-    """Let a provider that knows nothing of virtual pipeline stages serve each of them."""
-    if "vp_stage" in inspect.signature(provider).parameters:
-        return provider
-
-    def provide(sample_counts: Any, vp_stage: int | None = None) -> Any:
-        return provider(sample_counts)
-
-    provide.is_distributed = getattr(provider, "is_distributed", False)  # type: ignore[attr-defined]
-    return provide

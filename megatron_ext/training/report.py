@@ -14,6 +14,7 @@ from megatron.training.config import PretrainConfigContainer
 import megatron_ext
 from megatron_ext.arguments.command import Command
 from megatron_ext.data.blends import prefixes_of
+from megatron_ext.errors import print_notices
 
 MEAN_LENGTH = "mean_sample_length"
 """Its key in `user_state`, for a run whose samples are shorter than --seq-length."""
@@ -21,6 +22,12 @@ MEAN_LENGTH = "mean_sample_length"
 _WIDTH = 110
 _LABEL_WIDTH = 12
 _MOST_LINES = {"data": 3, "flags": 18}
+
+
+def print_once(notice: str) -> None:
+    """For a note that every rank comes to."""
+    if dist.get_rank() == 0:
+        print_notices([notice])
 
 
 class Summary(Callback):
@@ -80,7 +87,9 @@ class Pace(Callback):
         seconds = context.elapsed_time_per_iteration
         longest = self.config.model.transformer.max_seq_length_per_sample
         tokens = context.batch_size * context.user_state.get(MEAN_LENGTH, longest)
-        step, now, pace = context.train_state.iteration, time.monotonic(), seconds
+        step = context.train_state.iteration
+        now = time.monotonic()
+        pace = seconds
         if self.last_line:  # By the clock: without the first step's compilation, with validation.
             pace = (now - self.last_line[1]) / (step - self.last_line[0])
         self.last_line = step, now
@@ -124,7 +133,7 @@ def _layout(config: PretrainConfigContainer) -> str:
         parts.append(f"{model.virtual_pipeline_model_parallel_size} virtual stages")
     if model.sequence_parallel:
         parts.append("sequence parallel")
-    plural = "es" * (processes > 1)
+    plural = "es" if processes > 1 else ""
     return f"{processes} process{plural} over {dist.get_backend()}: {', '.join(parts)}"
 
 

@@ -1,63 +1,150 @@
 """One training run: the steps, data and callbacks that Megatron's `pretrain()` is called with."""
 
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
 from megatron.training import pretrain
 from megatron.training.callbacks import Callback
+from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import ProfilerOptions
-from megatron_ext.features.profiling import take_over_profiling
+from megatron_ext.arguments.run_options import RetentionOptions
+from megatron_ext.checkpoints.saving import Saver
+from megatron_ext.compat.patches import saving_through
+from megatron_ext.feature import Save, Task
+from megatron_ext.files import metrics as metrics_file
 from megatron_ext.job.model_config import embedding_ranks
 from megatron_ext.job.outputs import save_resolved_config
-from megatron_ext.job.start import started
-from megatron_ext.rules.upstream import blaming_set_up
-from megatron_ext.training import pretraining as steps
+from megatron_ext.job.start import Job, started
+from megatron_ext.rules.upstream import set_up_errors_as_usage
 from megatron_ext.training.batches import BatchReader
+from megatron_ext.training.failures import explaining_lost_ranks
+from megatron_ext.training.metrics import Metrics, known_peak
 from megatron_ext.training.report import Pace, Summary
-from megatron_ext.training.safety import safeguarded
-from megatron_ext.training.tuning import tuning
-from megatron_ext.training.validation_guard import ValidationGuard
+from megatron_ext.training.validation import Patience, Scores, ValidationGuard
+
+
+@dataclass
+class Run:
+    """A job that trains, as its features see it."""
+
+    job: Job
+    saver: Saver
+    stack: ExitStack
+    """What is entered here lasts until the run ends."""
+
+    @property
+    def config(self) -> PretrainConfigContainer:
+        return self.job.config
+
+    @functools.cached_property
+    def reader(self) -> BatchReader:
+        command = self.job.command
+        return BatchReader(
+            self.config,
+            torch.device(command.args.device),
+            takes_document_ids=command.args.transformer_impl == "torch",
+            fields=command.task.batch_fields(self),
+        )
 
 
 def train(
     command: Command,
-    defaults: Mapping[str, Any] | None,
-    forward_step: Callable[..., Any] | None,
-    dataset_provider: Callable[..., Any] | None,
-    callbacks: list[Callback],
+    defaults: Mapping[str, Any] | None = None,
+    forward_step: Callable[..., Any] | None = None,
+    dataset_provider: Callable[..., Any] | None = None,
+    callbacks: Iterable[Callback] = (),
 ) -> None:
-    args = command.args
-    with started(command, defaults, own_datasets=dataset_provider is not None) as job:
-        config, rows = job.config, job.summary
+    """A caller's forward step or datasets take the place of the task's."""
+    command.has_callers_step = forward_step is not None
+    command.reads_data = dataset_provider is None
+    with started(command, defaults) as job, ExitStack() as stack:
+        args = command.args
+        config = job.config
         if args.rank == 0:
             save_resolved_config(command)
         if dataset_provider is not None:
-            rows["data"] = "from the caller's dataset provider"
+            job.summary["data"] = "from the caller's dataset provider"
 
-        ours = args.transformer_impl == "torch"
-        reader = BatchReader(config, torch.device(args.device), takes_document_ids=ours)
-        datasets = dataset_provider or steps.datasets_for(command, reader)
-        profilers = take_over_profiling(config.profiling, ProfilerOptions.from_args(args))
-        guard, pace = ValidationGuard(reader.device), Pace(config)
-        callbacks = [Summary(command, config, **rows), guard, pace, *profilers, *callbacks]
-        with (
-            tuning(command, job.files.checkpoint) as tuners,
-            safeguarded(job, args, [*callbacks, *tuners]) as callbacks,
-            blaming_set_up(command, lambda: pace.has_started),
-        ):
-            pretrain(
-                config,
-                guard.watching(steps.for_any_stage(datasets)),
-                ModelType.encoder_or_decoder,
-                forward_step or steps.gpt_forward_step(reader),
-                get_embedding_ranks=functools.partial(embedding_ranks, config),
-                # Upstream would save and exit at each rise, to be queued again on more GPUs.
-                suppress_microbatch_rampup_handling=command.given("rampup_batch_size"),
-                store=job.meeting.store,
-                callbacks=callbacks,
-            )
+        retention = RetentionOptions.from_args(args)
+        is_judged = args.patience or args.keep_best_checkpoints
+        scores = Scores(retention.validation_metric if is_judged else None)
+        loaded = job.inputs.checkpoint
+        saver = Saver(config, retention, scores.at, loaded.resumed_step if loaded else None)
+        run = Run(job, saver, stack)
+        guard = ValidationGuard(run.reader.device)
+        pace = Pace(config)
+        # In the order in which they depend: metrics are added, then shared, judged and recorded.
+        saver.callbacks = [
+            *_by_class(Summary(command, config, **job.summary), guard, pace),
+            *command.task.callbacks(run).items(),
+            *_by_class(*callbacks),
+            *_of_add_ons(run),
+            *_by_class(scores, *_keeping_record(run, scores)),
+        ]
+
+        stack.enter_context(saving_through(functools.partial(_save, run)).applied())
+        stack.enter_context(explaining_lost_ranks(saver.resume_hint))
+        stack.enter_context(set_up_errors_as_usage(command, lambda: pace.has_started))
+        pretrain(
+            config,
+            guard.watching(_provider(run, dataset_provider)),
+            ModelType.encoder_or_decoder,
+            forward_step or command.task.forward_step(run),
+            get_embedding_ranks=functools.partial(embedding_ranks, config),
+            # Upstream would save and exit at each rise, to be queued again on more GPUs.
+            suppress_microbatch_rampup_handling=command.given("rampup_batch_size"),
+            store=job.rendezvous.store,
+            callbacks=[*(callback for _, callback in saver.callbacks), saver],
+        )
+    command.task.finish()
+
+
+def _by_class(*callbacks: Callback) -> list[tuple[str, Callback]]:
+    return [(type(callback).__name__, callback) for callback in callbacks]
+
+
+def _of_add_ons(run: Run) -> Iterator[tuple[str, Callback]]:
+    for feature in run.job.command.active:
+        if not isinstance(feature, Task):
+            yield from feature.callbacks(run).items()
+
+
+def _keeping_record(run: Run, scores: Scores) -> Iterator[Callback]:
+    args = run.job.command.args
+    if args.patience:
+        yield Patience(run.config, args.patience, run.saver.options, scores)
+    folders = [each for each in (args.save, args.tensorboard_dir) if each and "://" not in each]
+    if (args.metrics_file or folders) and args.rank == args.world_size - 1:
+        path = Path(args.metrics_file or Path(folders[0], metrics_file.NAME))
+        peak = args.peak_tflops or known_peak(run.config, args.device)
+        yield Metrics(path, args.seq_length, peak)
+
+
+def _save(run: Run, save: Save, /, *arguments: Any, **options: Any) -> None:
+    """In place of Megatron's `save_checkpoint`. Whatever the features do, it is done atomically."""
+    for feature in run.job.command.active:
+        save = feature.around_save(save)
+    run.saver.save(save, *arguments, **options)
+
+
+def _provider(run: Run, callers: Callable[..., Any] | None) -> Callable[..., Any]:
+    """The datasets, in the form that Megatron asks for them."""
+
+    def provide(sample_counts: Any, vp_stage: int | None = None) -> Any:
+        if callers is None:
+            return run.job.command.task.datasets(run, sample_counts, vp_stage)
+        return callers(sample_counts)  # It knows nothing of virtual stages, and serves each alike.
+
+    if callers and "vp_stage" in inspect.signature(callers).parameters:
+        return callers
+    is_distributed = callers is None or getattr(callers, "is_distributed", False)
+    vars(provide)["is_distributed"] = is_distributed  # Whether Megatron calls it on every rank.
+    return provide

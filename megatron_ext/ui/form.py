@@ -15,6 +15,7 @@ from typing import Any
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.settings import TYPED
+from megatron_ext.arguments.yaml.files import read_layers, recipe_names
 from megatron_ext.errors import UsageError
 
 # The dests that have a field, by section.
@@ -152,3 +153,13 @@ def _extra_parameters(text: str) -> tuple[list[str], list[str]]:
         else:
             words.append(f"{flag}={value}")
     return words, unset
+
+
+def recipes() -> list[str]:
+    """Those that the form can complete: it has no fields for the options of other tasks."""
+    names = recipe_names()
+    return [name for name in names if not _names_a_task(name)]
+
+
+def _names_a_task(recipe: str) -> bool:
+    return any(entry.path == ("task",) for layer in read_layers(recipe) for entry in layer)

@@ -15,7 +15,6 @@ import gradio as gr
 import pandas as pd
 
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.yaml.files import recipe_names
 from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import form, runs
@@ -68,7 +67,7 @@ class Page:
         return self._add(gr.Textbox, key, lines=lines, **style, **options)
 
     def _form(self) -> None:
-        recipes = [name for name in recipe_names() if not name.startswith("ptune")]
+        recipes = form.recipes()
         self.recipe = self._add(gr.Dropdown, "recipe", choices=recipes, value=_FIRST_RECIPE)
         for section, dests in form.SECTIONS.items():
             with self._add(gr.Accordion, section, open=section != "advanced"):

@@ -23,7 +23,7 @@ from megatron_ext.files import metrics as metrics_file
 from megatron_ext.files.atomic import write_atomically
 from megatron_ext.files.text import read_text
 from megatron_ext.files.versions import require_known_version
-from megatron_ext.launch.local import rank_environment, start_detached
+from megatron_ext.toolkit.local_ranks import rank_environment, start_detached
 
 RECORD = "run.json"
 RECORD_VERSION = 1

@@ -17,6 +17,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from megatron_ext.compat.imports import import_megatron
+from megatron_ext.preprocess.batch_encoding import encoder_of
 
 WHEELS = ["llama-models==0.3.0", "qwen-agent==0.0.34"]
 # Text, and the ids that Meta's and Qwen's code gave for it.
@@ -105,7 +106,7 @@ def agrees(
     from megatron_ext.data.tokenizers.registry import build_tokenizer
 
     ours = build_tokenizer(TokenizerConfig(tokenizer_type=kind, tokenizer_model=str(path)))
-    encoded = list(zip(lines, ours.encode_batch(lines), strict=True))
+    encoded = list(zip(lines, encoder_of(ours)(lines), strict=True))
 
     def kept(text: str) -> str:
         return unicodedata.normalize("NFC", text) if kind == "QwenTokenizer" else text

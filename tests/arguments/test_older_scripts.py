@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from megatron_ext import pretrain
 from megatron_ext.arguments.legacy.defaults import CHANGES
-from megatron_ext.arguments.legacy.flags import FATES
+from megatron_ext.arguments.legacy.flags import MIGRATIONS
 from megatron_ext.arguments.parser import build_parser
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.rules.translation import ramp_thresholds
@@ -18,7 +18,7 @@ MOE = "--num-experts 4 --disable-bias-linear"
 
 def test_the_table_is_about_flags_that_left_and_points_to_flags_that_exist():
     flags = build_parser(None)._option_string_actions
-    for key, fate in FATES.items():
+    for key, fate in MIGRATIONS.items():
         assert "=" in key or key not in flags or key == "--kitchen-config-file", key
         if fate.kind == "renamed":
             assert fate.text.split()[0] in flags, key

@@ -23,7 +23,7 @@ def saved(corpus, tmp_path_factory):
         ("--load {saved} --train-iters 4", "was 16 and is 32. Pass --override-opt-param-scheduler"),
         ("--load {saved} --use-distributed-optimizer", "saved without --use-distributed-optimizer"),
         ("--load {saved} --ckpt-step 77", "iter_0000077 does not exist"),
-        ("--load {saved}/iter_0000002", "Give its parent folder"),
+        ("--load {saved}/iter_0000002 --ckpt-step 1", "names its step already"),
         ("--load nope --finetune", "--load nope: no checkpoint there"),
         ("--pretrained-checkpoint nope", "--pretrained-checkpoint nope: no checkpoint there"),
         ("--save {saved}/latest_train_state.pt/x", "cannot write in"),

@@ -18,7 +18,7 @@ from megatron_ext.checkpoints.folders import MANIFEST, TRACKER, step_to_load, st
 from megatron_ext.checkpoints.retention import expired
 from megatron_ext.cli import main
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.features.heartbeat import Heartbeat
+from megatron_ext.features.heartbeat import Watchdog
 from megatron_ext.files.metrics import read_metrics, series
 from tests.harness.checking import judged
 from tests.harness.corpora import write_corpus
@@ -118,7 +118,7 @@ def test_judging_needs_validation_data(flags, refusal):
 
 def test_skipped_steps_count_as_heartbeats():
     context = SimpleNamespace(train_state=SimpleNamespace(iteration=0))
-    with Heartbeat(600, 0, str) as heartbeat:
+    with Watchdog(600, 0, str) as heartbeat:
         heartbeat.on_train_step_end(context)
         first, context.train_state.iteration = heartbeat.deadline, 7
         for _ in range(300):
@@ -156,7 +156,8 @@ def test_callbacks_get_the_state_of_the_loaded_step(flags, tmp_path):
 def test_deleting_step_by_step_keeps_the_last_the_best_and_the_multiples(
     scores, last, best, goal, interval
 ):
-    options, present = RetentionOptions(last, best, "score", goal), {}
+    options = RetentionOptions(last, best, validation_metric="score", validation_goal=goal)
+    present = {}
     for step in sorted(scores):
         present[step] = {"score": scores[step]}
         for old in expired(present, options, interval):

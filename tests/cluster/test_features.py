@@ -106,17 +106,17 @@ def masks_in_batches(flags, brings_step):
     from megatron.training.callbacks import Callback
     from megatron.training.global_vars import get_run_config
 
-    from megatron_ext.training.batches import BatchReader
-    from megatron_ext.training.pretraining import gpt_forward_step
-
     seen = []
 
     class Witness(Callback):
         def on_train_start(self, context):
             seen.append(get_run_config().data.creates_attention_mask())
 
-    def step(*arguments):
-        return gpt_forward_step(BatchReader(get_run_config(), "cpu", False))(*arguments)
+    def step(iterator, model):
+        batch = next(iterator)
+        inputs = [batch[name] for name in ("tokens", "position_ids", "attention_mask")]
+        losses = model(*inputs, labels=batch["labels"])
+        return losses, lambda losses: (losses.mean(), {"lm loss": losses.mean().detach()})
 
     train(flags, callbacks=[Witness()], forward_step=step if brings_step else None)
     return seen[0]
@@ -126,3 +126,31 @@ def test_the_dense_mask_is_built_only_for_a_callers_own_step(te_ranks):
     flags = "--mock-data --train-iters 1"
     found = [te_ranks.run(1, masks_in_batches, flags, own)[0] for own in (False, True)]
     assert found == [False, True]
+
+
+def patches_of_a_run(flags):
+    from megatron.training.callbacks import Callback
+
+    from megatron_ext.compat.patch import live_patches
+
+    stand_ins = live_patches()  # Those that make this worker a GPU node.
+    names = set()
+
+    class Spy(Callback):
+        def on_train_step_end(self, context):
+            names.update(patch.name for patch in live_patches() if patch not in stand_ins)
+
+    train(flags, callbacks=[Spy()])
+    return names
+
+
+def test_a_plain_run_has_at_most_four_patches(te_ranks, corpus, tmp_path):
+    flags = (
+        f"--data-path {corpus} --bf16 --use-distributed-optimizer --save {tmp_path} --auto-resume"
+    )
+    flags += " --override-opt-param-scheduler"
+    first, resumed = (
+        te_ranks.run(1, patches_of_a_run, f"{flags} --train-iters {n}")[0] for n in (1, 2)
+    )
+    assert first == {"prebuilt-dataset-helpers", "our-tokenizer", "atomic-save"}
+    assert resumed == first | {"partial-load"}

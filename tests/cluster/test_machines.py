@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from megatron_ext.arguments import connections
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.compat import devices
-from megatron_ext.job.process import restoring_environment
+from megatron_ext.launch.environment import restoring_environment
 from megatron_ext.launch.machine import Machine
 from megatron_ext.training.metrics import peak_of
 from tests.harness.checking import judged

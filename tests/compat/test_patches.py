@@ -1,96 +1,22 @@
 """Each probe passes while upstream still needs its patch. When one fails, delete the patch."""
 
-import inspect
+import os
+import sys
 from pathlib import Path
-from unittest.mock import Mock
 
-import megatron.core.optimizer
 import pytest
 import torch
-from megatron.core.activation_policy.recompute import checkpointing
-from megatron.core.datasets import utils as dataset_utils
-from megatron.core.distributed.fsdp import mcore_adapter_v1
-from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
-from megatron.core.fusions import fused_bias_swiglu
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, clip_grads
-from megatron.core.tensor_parallel import mappings, random
-from megatron.core.transformer import (
-    TransformerConfig,
-    multi_latent_attention,
-    multi_token_prediction,
-)
-from megatron.core.transformer.attention import SelfAttentionSubmodules
-from megatron.core.transformer.moe import moe_utils
-from megatron.core.utils import is_te_min_version
-from megatron.training import kernel_warmup, training
-from megatron.training.config import container
+import torch.distributed as dist
+from megatron.core import num_microbatches_calculator, parallel_state, rerun_state_machine
+from megatron.training import global_vars, training
 
 from megatron_ext.compat import cpu, patches
-from megatron_ext.compat.optimizer import _adopt_saved_state
-from megatron_ext.compat.patch import Patch, PatchError, returning
+from megatron_ext.compat.optimizer import _adopt_saved_state, make_adam_resumable
+from megatron_ext.compat.patch import Patch, PatchError, applied, live_patches, returning
+from tests.compat import probes
 
-
-def fails(function, *args, **kwargs):
-    try:
-        function(*args, **kwargs)
-    except Exception:
-        return True
-    return False
-
-
-def mentions(code, text):
-    return text in inspect.getsource(code)
-
-
-SMALL = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 1}
-PROBES = {
-    "ramp-in-samples": lambda: mentions(container.update_train_iters, "update_num_microbatches("),
-    "prebuilt-dataset-helpers": lambda: (
-        mentions(dataset_utils.compile_helpers, '"make"')
-        and not Path(dataset_utils.__file__).with_name("Makefile").exists()
-    ),
-    "mtp-without-te": lambda: fails(multi_token_prediction.is_inference_column_parallel_linear, 0),
-    "mla-without-te": lambda: fails(isinstance, 0, multi_latent_attention.QuantizedTensor),
-    "recompute-without-compiling": lambda: mentions(
-        checkpointing._get_share_storage, "load_inline"
-    ),
-    "adam-step-counts": lambda: mentions(
-        DistributedOptimizer.load_state_dict, 's["step"] = step\n'
-    ),
-    "sgd-state": lambda: mentions(megatron.core.optimizer, "init_state_fn = None"),
-    "fused-adam": lambda: not any("fused" in name for name in vars(OptimizerConfig())),
-    "batched-gradient-norm": lambda: mentions(clip_grads.l2_norm_impl, "torch.tensor(l2)"),
-    "in-place-gradient-clipping": lambda: mentions(
-        clip_grads.multi_tensor_scale_impl, "src * scale"
-    ),
-    "compiled-rope": lambda: not any("ro" in f.split("_")[0] for f in SUBMODULES),
-    "no-logits-warm-up": lambda: mentions(kernel_warmup, "padded_vocab_size"),
-    "no-triton": lambda: fused_bias_swiglu._use_triton_swiglu(Mock(is_cuda=True), None, None),
-    "our-tokenizer": lambda: "tokenizer" not in inspect.signature(training.pretrain).parameters,
-    "partial-load": lambda: not mentions(training.setup_model_and_optimizer, "strict="),
-    "atomic-save": lambda: mentions(training.save_checkpoint, "shutil.copy("),
-    "skip-on-any-stage": lambda: mentions(training.dummy_train_step, "next(data_iterator)"),
-    "synchronous-teacher": lambda: mentions(container, "teacher_save requires checkpoint.async_"),
-    "assumed-te-version": lambda: not is_te_min_version("1.0"),
-    "assumed-te-kernels": lambda: fails(TransformerConfig, **SMALL, apply_rope_fusion=True),
-    "cpu-uneven-gather": lambda: mentions(mappings, "all_gather(output_tensor_list"),
-    "cpu-device-mesh": lambda: mentions(mcore_adapter_v1, 'device_type="cuda"'),
-    "cpu-fsdp-reduction": lambda: mentions(param_and_grad_buffer, "_make_nccl_premul_sum"),
-    "cpu-tensor-cuda": lambda: mentions(training, ".cuda(") and fails(torch.ones(1).cuda),
-    "cpu-record-stream": lambda: mentions(moe_utils, ".record_stream("),
-    "cpu-parameter-type": lambda: mentions(DistributedOptimizer, "torch.cuda.FloatTensor"),
-    "cpu-rng-state": lambda: mentions(random._set_cuda_rng_state, "_lazy_call"),
-    "cpu-expert-counts": lambda: torch.is_tensor(
-        moe_utils.maybe_move_tensor_to_cpu(torch.ones(1), as_numpy=True)
-    ),
-    "cpu-no-warm-up": lambda: mentions(training.pretrain, "set_jit_fusion_options("),
-}
-SUBMODULES = SelfAttentionSubmodules.__dataclass_fields__
 ALL_PATCHES = [
-    *patches.ALWAYS,
-    *patches.WITH_TORCH_KERNELS,
-    *patches.WITHOUT_TRITON,
-    *patches.WHEN_ASSUMING_A_CLUSTER,
+    *patches.PATCHES,
     *cpu.PATCHES,
     patches.given_tokenizer(None),
     patches.saving_through(None),
@@ -98,9 +24,71 @@ ALL_PATCHES = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted({patch.name for patch in ALL_PATCHES}))
-def test_upstream_still_needs_the_patch(name):
-    assert PROBES[name]()
+def probes_of(some_patches):
+    return [
+        pytest.param(name, probe, id=f"{name}:{probe.__name__}")
+        for name in sorted({patch.name for patch in some_patches})
+        for probe in probes.PROBES[name]
+    ]
+
+
+def global_state():
+    modules = global_vars, num_microbatches_calculator, parallel_state, rerun_state_machine
+    return {
+        "megatron": {
+            (module.__name__, name): id(value)
+            for module in modules
+            for name, value in vars(module).items()
+            if name.startswith("_") and name.isupper() and value
+        },
+        "process group": dist.is_initialized(),
+        "environment": {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"},
+        "patches": live_patches(),
+        "excepthook": sys.excepthook,
+    }
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind():
+    training.destroy_global_state()  # An earlier test may have left some.
+    before = global_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    assert global_state() == before
+
+
+def test_every_patch_has_a_probe_and_every_probe_a_patch():
+    probed = {name for name, found in probes.PROBES.items() if found}
+    assert probed == {patch.name for patch in ALL_PATCHES}
+
+
+@pytest.mark.parametrize(("name", "probe"), probes_of(ALL_PATCHES))
+def test_upstream_still_needs_the_patch(name, probe):
+    assert probe(), f"{name}: this is no longer so: {probe.__doc__}"
+
+
+# The other three patches only open a seam. What cures the fault is the argument that they get.
+@pytest.mark.parametrize(("name", "probe"), probes_of([*patches.PATCHES, *cpu.PATCHES]))
+def test_the_patch_removes_the_fault_that_the_probe_sees(name, probe):
+    with applied(patch for patch in ALL_PATCHES if patch.name == name):
+        assert not probe()
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        probes.resumed_adam_shares_one_step,
+        probes.run_config_can_be_set_only_once,
+        probes.getters_read_the_private_globals,
+        probes.start_time_outlives_a_run,
+    ],
+)
+def test_upstream_still_needs_the_workaround(probe):
+    assert probe(), f"This is no longer so: {probe.__doc__}"
+
+
+def test_a_resumable_adam_has_a_step_for_each_parameter():
+    assert not probes.resumed_adam_shares_one_step(prepare=make_adam_resumable)
 
 
 def test_the_architecture_page_lists_every_patch():

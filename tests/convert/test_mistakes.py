@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_ext.checkpoints.folders import MANIFEST, flaw, read_manifest
+from megatron_ext.checkpoints.folders import MANIFEST, corruption_reason, read_manifest
 from megatron_ext.cli import main
 from megatron_ext.convert import keys, verification
 from megatron_ext.inference.options import PromptOptions
@@ -136,13 +136,16 @@ def test_a_shard_that_was_cut_after_a_whole_tensor_is_noticed(llama, tmp_path):
     """Such a shard still ends as a zip archive does, so only the manifest can tell."""
     main(["import-hf", str(llama), str(tmp_path / "in")])
     release = tmp_path / "in" / "release"
-    assert flaw(release) is None
+    assert corruption_reason(release) is None
 
     shard = release / "__0_0.distcp"
     whole = shard.read_bytes()
     first_tensor = whole[: whole.index(b"PK\x05\x06") + 22]
     shard.write_bytes(first_tensor)
-    assert flaw(release) == f"{shard.name} has {len(first_tensor):,} bytes, not {len(whole):,}"
+    assert (
+        corruption_reason(release)
+        == f"{shard.name} has {len(first_tensor):,} bytes, not {len(whole):,}"
+    )
 
 
 def test_verify_fails_on_other_logits(llama, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import transformers
 from megatron.training.argument_utils import tokenizer_config_from_args
 
-from megatron_ext.convert.modules import with_defaults
+from megatron_ext.checkpoints.architecture import with_defaults
 from megatron_ext.convert.tokenizer_files import export_tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.preprocess import tokenizer_training as training

@@ -12,6 +12,7 @@ from megatron_ext.cli import main
 from megatron_ext.data.tokenizers import registry
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.check import check
+from megatron_ext.preprocess.batch_encoding import encoder_of
 from tests.data.samples import (
     END,
     RANKED,
@@ -139,7 +140,7 @@ def test_each_maker_takes_a_tokenizer_json(kind, bpe):
     library = Tokenizer.from_file(str(bpe / "tokenizer.json"))
     for path in (bpe, bpe / "tokenizer.json"):
         tokenizer = load(f"--tokenizer-type {kind} --tokenizer-model {path}")
-        assert tokenizer.encode_batch(TEXTS) == [library.encode(text).ids for text in TEXTS]
+        assert encoder_of(tokenizer)(TEXTS) == [library.encode(text).ids for text in TEXTS]
         assert tokenizer.eod == library.token_to_id(END)
 
 
@@ -201,7 +202,7 @@ def test_a_trained_tokenizer_learns_and_loses_nothing(model, source, tmp_path, c
     main(f"{command} --vocab-size 400".split())
     tokenizer = load(capsys.readouterr().out.split("Use it with:")[1])
     assert tokenizer.vocab_size == 400 and tokenizer.eod is not None
-    assert sum(map(len, tokenizer.encode_batch(TEXTS))) < len("".join(TEXTS).encode()) * 0.7
+    assert sum(map(len, encoder_of(tokenizer)(TEXTS))) < len("".join(TEXTS).encode()) * 0.7
     for text in TEXTS + UNSEEN:
         assert tokenizer.detokenize(tokenizer.tokenize(text)) == text
 

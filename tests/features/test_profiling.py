@@ -29,7 +29,7 @@ def test_roctracer_runs_during_the_window(corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
 
     class Watch(Callback):
-        def on_train_step_start(self, context):
+        def on_train_step_end(self, context):
             seen.append(tracing.value)
 
     train(f"--data-path {corpus} {WINDOW} --use-hip-profiler", callbacks=[Watch()])

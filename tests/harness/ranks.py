@@ -9,7 +9,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-from megatron_ext.launch.local import kill_ranks, make_local_rank
+from megatron_ext.toolkit.local_ranks import kill_ranks, make_local_rank
 
 TIMEOUT_SECONDS = 150
 

@@ -56,7 +56,7 @@ def test_speculation_reports_its_acceptance(checkpoint, capsys):
     [
         ("--output new/", "must name a file"),
         ("--temperature 1e-45", "too small"),
-        ("--num-beams 2 --length-penalty 2000", "between -20 and 20"),
+        ("--num-beams 2 --length-penalty 2000", "at least -20 and at most 20"),
         ("--ckpt-step 5", "has: iter_0000002"),
     ],
 )

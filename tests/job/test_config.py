@@ -7,6 +7,7 @@ import pytest
 from megatron.training import argument_utils, arguments
 
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.compat.patch import Situation
 from megatron_ext.compat.patches import patched
 from megatron_ext.job.start import prepare
 from megatron_ext.launch.machine import Machine
@@ -30,10 +31,10 @@ def test_the_config_for_a_cluster_is_upstreams(flags, argv, monkeypatch):
     argv(f"{flags} --no-create-attention-mask-in-dataloader")
     monkeypatch.setenv("WORLD_SIZE", "64")
     command = read_command(flags.split())
-    ours = prepare(command, Machine.cluster())
+    ours = prepare(command, Machine.cluster()).config
     assert command.problems == []
 
-    with patched(cpu=False, assumed=True):
+    with patched(Situation(command.args, is_running=False, assumes_a_cluster=True)):
         args = arguments.validate_args(arguments.parse_args())
         upstreams = argument_utils.pretrain_cfg_container_from_args(
             args,
@@ -49,6 +50,6 @@ def test_the_config_for_a_cluster_is_upstreams(flags, argv, monkeypatch):
 def test_transformer_engine_without_apex_loses_only_apexs_fusions(argv, monkeypatch):
     monkeypatch.setattr(Machine, "has", lambda self, module: False)
     command = read_command([*UPSTREAM_COMMANDS["llama"].split(), "--world-size=64"])
-    model = prepare(command, Machine.cluster()).model.transformer
+    model = prepare(command, Machine.cluster()).config.model.transformer
     assert not model.gradient_accumulation_fusion
     assert model.apply_rope_fusion and model.transformer_impl == "transformer_engine"

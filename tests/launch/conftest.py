@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from megatron_ext.job.process import restoring_environment
+from megatron_ext.launch.environment import restoring_environment
 from megatron_ext.launch.ranks import LAUNCHER_VARIABLES
 
 PREFIXES = ("SLURM_", "MASTER_", "CONTAINER_", "APPTAINER_", "TORCHELASTIC_", "OMPI_", "PMI")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.errors import UsageError
-from megatron_ext.launch.address import Address, first_host, meeting_place, spans_nodes
+from megatron_ext.launch.address import Address, first_host, rendezvous_address, spans_nodes
 from megatron_ext.launch.ranks import processes_on_this_node, tasks_on_node
 
 TORCHRUN = """TORCHELASTIC_RUN_ID=none RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4
@@ -34,7 +34,7 @@ def parsed(environment, flags=""):
 
 
 def place(environment, world_size=8):
-    return meeting_place("env://", world_size, variables(environment))
+    return rendezvous_address("env://", world_size, variables(environment))
 
 
 SIXTH_OF_EIGHT = {
@@ -56,7 +56,7 @@ def test_each_source_places_the_process(source):
     environment, flags, host = SIXTH_OF_EIGHT[source]
     args = parsed(environment, flags)
     assert (args.rank, args.world_size, args.local_rank) == (5, 8, 1)
-    assert meeting_place(args.dist_url, 8, os.environ).host == host
+    assert rendezvous_address(args.dist_url, 8, os.environ).host == host
     assert spans_nodes(args.dist_url, 8, os.environ)
     assert processes_on_this_node(os.environ) == (4 if environment else None)
 

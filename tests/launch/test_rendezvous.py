@@ -7,9 +7,8 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.errors import UsageError
-from megatron_ext.launch.rendezvous import Meeting, meet
+from megatron_ext.launch.rendezvous import Rendezvous, meet
 from tests.harness.processes import free_port
 
 SHORT, AMPLE = timedelta(seconds=2), timedelta(seconds=60)
@@ -21,7 +20,7 @@ def url(request, tmp_path):
 
 
 def join(url, rank, world_size, timeout=SHORT):
-    return meet(LaunchOptions(rank=rank, world_size=world_size, dist_url=url), timeout)
+    return meet(rank, world_size, url, timeout)
 
 
 def gather_all(meetings, values):
@@ -51,7 +50,7 @@ def test_a_rank_that_comes_twice_does_not_hide_the_missing_one(url):
 
 def test_a_long_list_of_missing_ranks_is_cut():
     with pytest.raises(UsageError, match="19, 20 and 979 more of 1000"):
-        Meeting(0, 1000, dist.HashStore(), timedelta(0)).gather("topic", None)
+        Rendezvous(0, 1000, dist.HashStore(), timedelta(0)).gather("topic", None)
 
 
 def test_a_missing_rank_0_is_named_with_its_address():

@@ -86,7 +86,7 @@ def test_shared_depths_match_upstreams(extra, corpus):
     ],
 )
 def test_the_two_spellings_mix(flags, depths, weight):
-    model = validate(read_command(f"{TINY} {LLAMA} {flags}".split())).model.transformer
+    model = validate(read_command(f"{TINY} {LLAMA} {flags}".split())).config.model.transformer
     assert (model.mtp_num_layers, model.mtp_loss_scaling_factor) == (depths, weight)
 
 

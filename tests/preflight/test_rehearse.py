@@ -5,7 +5,7 @@ import pytest
 
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.cli import main
-from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
+from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from megatron_ext.preflight.rehearse import rehearse
 from megatron_ext.preflight.toy import Toy
 from tests.harness.checking import SOUND
@@ -26,10 +26,10 @@ def test_the_toy_talks_to_no_service_and_keeps_the_tokenizers_files(tmp_path):
     flags = "--config tiny --run-workload-inspector-server --tokenizer-metadata m.json"
     with outside_any_job():
         command = read_command(flags.split())
-        judge(command, skip_files=True)
-        toy = Toy(command, tmp_path, skip_files=False, most=1)
-        small = read_command(rewritten(command, toy.changes))
-        judge(small, skip_files=True)
+        config = validate_for_cluster(command, skip_files=True).configs.final
+        toy = Toy(command, config, tmp_path, skips_files=False, most=1)
+        small = read_command(toy.words({}))
+        validate_for_cluster(small, skip_files=True)
     assert small.problems == [] and small.args.metadata_path == "m.json"
     assert not small.args.enable_one_logger and not small.args.run_workload_inspector_server
     assert toy.untried == ["--run-workload-inspector-server"]

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from megatron_ext.checkpoints.folders import flaw, steps_in, tracked_step
+from megatron_ext.checkpoints.folders import corruption_reason, steps_in, tracked_step
 from scripts.checks.inject_faults import FLAGS, STEPS, Job, finish, kill_at_random
 from tests.harness.processes import ROOT, TORCHRUN, free_port, run_together
 
@@ -17,7 +17,7 @@ def unbroken(tmp_path_factory):
 
 
 def is_intact(folder):
-    return flaw(steps_in(folder)[tracked_step(folder)]) is None
+    return corruption_reason(steps_in(folder)[tracked_step(folder)]) is None
 
 
 @pytest.mark.parametrize(("layout", "seed"), [("one rank", 1), ("one rank", 3), ("data 2", 2)])

@@ -73,15 +73,19 @@ def apply_release(command: Command) -> None:
     """Restore a release's defaults if asked. If not, warn of those that matter to an old script."""
     if getattr(command.args, "rampup_batch_size", None):
         command.date((0, 17), "--rampup-batch-size")
-    dated_by = command.dated_by
     if command.args.megatron_version is not None:
         if release := _parse_release(command):
             _restore(command, release)
-    elif dated_by and (differences := _differences(command, dated_by[0])):
-        (major, minor), flag = dated_by
+    elif command.dated_by:
+        _note_differences(command, *command.dated_by)
+
+
+def _note_differences(command: Command, release: Release, flag: str) -> None:
+    major, minor = release
+    if differences := _differences(command, release, "{dest} was {old} and is {new}"):
         command.notices.append(
             f"{flag} dates this script to megatron-core {major}.{minor} or before, and defaults "
-            f"have changed since: {', '.join(differences)}. --megatron-version "
+            f"have changed since: {differences}. --megatron-version "
             f"{major}.{max(minor, FIRST[1])} restores them, and 0.{CURRENT[1]} keeps today's."
         )
 
@@ -101,7 +105,7 @@ def _changes_since(command: Command, release: Release) -> list[Change]:
         change
         for change in CHANGES
         if change.since <= release < change.changed_in
-        and not command.has_say(change.dest)
+        and not command.user_wrote(change.dest)
         and change.old_value(command.args) not in (None, getattr(command.args, change.dest))
     ]
 
@@ -111,26 +115,24 @@ def _had_extra_token(args: Namespace, release: Release) -> bool:
     return is_null and args.vocab_size is not None and release < _NULL_TOKENIZER_SHRANK
 
 
-def _differences(command: Command, release: Release) -> list[str]:
+def _differences(command: Command, release: Release, template: str) -> str:
+    """`template` words one change, from its `dest` and its `old` and `new` values."""
     args = command.args
     differences = [
-        f"{change.dest} was {change.old_value(args)} and is {getattr(args, change.dest)}"
-        for change in _changes_since(command, release)
-        if change.affects(args)
+        template.format(dest=each.dest, old=each.old_value(args), new=getattr(args, each.dest))
+        for each in _changes_since(command, release)
+        if each.affects(args)
     ]
     if _had_extra_token(args, release):
         differences.append("NullTokenizer had one token more than --vocab-size")
-    return differences
+    return ", ".join(differences)
 
 
 def _restore(command: Command, release: Release) -> None:
     args = command.args
-    if differences := _differences(command, release):
-        restored = ", ".join(
-            text.split(" and is ")[0].replace(" was ", " ") for text in differences
-        )
+    if restored := _differences(command, release, "{dest} {old}"):
         command.notices.append(f"{command.spell('megatron_version')} restores: {restored}.")
     for change in _changes_since(command, release):
-        command.choose(change.dest, change.old_value(args), OLD_DEFAULT)
+        command.override(change.dest, change.old_value(args), OLD_DEFAULT)
     if _had_extra_token(args, release):
-        command.choose("vocab_size", args.vocab_size + 1, "plus one, by --megatron-version")
+        command.override("vocab_size", args.vocab_size + 1, "plus one, by --megatron-version")

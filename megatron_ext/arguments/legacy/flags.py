@@ -12,25 +12,27 @@ Release = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Fate:
+class FlagMigration:
     kind: Literal["renamed", "dropped", "gone"]
     text: str
     """The new words, where `{}` stands for the old values; or the reason; or the way out."""
     last_release: Release | None
 
 
-def _rows(kind: Literal["renamed", "dropped", "gone"], *rows: tuple) -> Iterator[tuple[str, Fate]]:
+def _rows(
+    kind: Literal["renamed", "dropped", "gone"], *rows: tuple
+) -> Iterator[tuple[str, FlagMigration]]:
     for names, minor, text in rows:
         release = None if minor is None else (0, minor)
         for name in names.split():
-            yield "--" + name, Fate(kind, text, release)
+            yield "--" + name, FlagMigration(kind, text, release)
 
 
 _NOT_GPT = "it never affected GPT training"
 _DEFAULT = "that is now the default"
 
 # A key is a flag, or `flag=value` for one use of it, which is looked up first. `*` is any value.
-FATES = dict(
+MIGRATIONS = dict(
     [
         *_rows(
             "renamed",
@@ -179,10 +181,10 @@ FATES = dict(
 )
 
 
-def fate_of(flag: str, values: tuple[str, ...], still_exists: bool) -> Fate | None:
-    keys = [
-        f"{flag}={' '.join(values)}",
-        *[f"{flag}=*"] * bool(values),
-        *[flag] * (not still_exists),
-    ]
-    return next((FATES[key] for key in keys if key in FATES), None)
+def migration_of(flag: str, values: tuple[str, ...], still_exists: bool) -> FlagMigration | None:
+    keys = [f"{flag}={' '.join(values)}"]
+    if values:
+        keys.append(f"{flag}=*")
+    if not still_exists:
+        keys.append(flag)
+    return next((MIGRATIONS[key] for key in keys if key in MIGRATIONS), None)

@@ -14,10 +14,10 @@ def read_old_idioms(command: Command) -> None:
         command.notices.append(
             "the legacy model's --transformer-impl local becomes torch, which has its features."
         )
-        command.choose("transformer_impl", "torch", "--use-legacy-models")
+        command.override("transformer_impl", "torch", "--use-legacy-models")
     if "--use-custom-fsdp" in command.older_flags and args.ckpt_format == "torch_dist":
         command.notices.append("FSDP now saves and loads only --ckpt-format fsdp_dtensor.")
-        command.choose("ckpt_format", "fsdp_dtensor", "--use-custom-fsdp")
+        command.override("ckpt_format", "fsdp_dtensor", "--use-custom-fsdp")
     grads = "megatron_fsdp_main_grads_dtype"
     is_narrow = (
         args.use_megatron_fsdp and command.given(grads) and "16" in str(getattr(args, grads))

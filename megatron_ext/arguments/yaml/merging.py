@@ -6,13 +6,13 @@ from argparse import Action
 from collections.abc import Iterator
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.legacy.flags import FATES
+from megatron_ext.arguments.exclusive import EXCLUSIVE
+from megatron_ext.arguments.legacy.flags import MIGRATIONS
 from megatron_ext.arguments.settings import Setting
 from megatron_ext.arguments.yaml.files import Entry, Value, read_layers
 from megatron_ext.arguments.yaml.interpolation import Interpolator, escape
 from megatron_ext.arguments.yaml.upstream_layout import from_upstream_layout
 from megatron_ext.errors import UsageError
-from megatron_ext.rules.values import EXCLUSIVE
 
 CONFIG_FLAGS = ("--config", "--yaml-cfg")
 
@@ -43,19 +43,31 @@ _BRACKET_LISTS = (
 )
 
 
-def settings_from_configs(command: Command, typed: list[Setting]) -> list[Setting]:
-    """What the YAML files among `typed` set, less whatever `typed` sets itself."""
-    layers = []
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    entries: list[Entry]
+    has_upstreams_layout: bool
+
+
+def read_config_files(command: Command, typed: list[Setting]) -> list[ConfigFile]:
+    """The YAML files among `typed`, each after those that it extends."""
+    files = []
     for setting in typed:
-        if setting.flag in CONFIG_FLAGS and _action_of_flag(command, setting.flag):
-            for name in setting.values[:1]:
-                found = read_layers(name)
-                is_upstreams = setting.flag == "--yaml-cfg"
-                layers += (
-                    [from_upstream_layout(command, each) for each in found]
-                    if is_upstreams
-                    else found
-                )
+        flag = setting.flag.replace("_", "-")
+        if flag in CONFIG_FLAGS and _action_of_flag(command, flag) and setting.values:
+            layers = read_layers(setting.values[0])
+            files += [ConfigFile(entries, flag == "--yaml-cfg") for entries in layers]
+    return files
+
+
+def settings_from_configs(
+    command: Command, files: list[ConfigFile], typed: list[Setting]
+) -> list[Setting]:
+    """What the files set, less whatever `typed` sets itself."""
+    layers = [
+        from_upstream_layout(command, file.entries) if file.has_upstreams_layout else file.entries
+        for file in files
+    ]
     return list(_Merged(command, layers, typed).settings()) if layers else []
 
 
@@ -92,9 +104,9 @@ class _Merged:
         if path[0] == _VARIABLES and len(path) > 1:
             return ".".join(path)
         action, _ = self._lookup(path[-1])
-        fate = FATES.get("--" + path[-1].lstrip("-").replace("_", "-"))
-        if action is None and fate and fate.kind == "renamed":
-            action, _ = self._lookup(fate.text.split()[0])
+        migration = MIGRATIONS.get("--" + path[-1].lstrip("-").replace("_", "-"))
+        if action is None and migration and migration.kind == "renamed":
+            action, _ = self._lookup(migration.text.split()[0])
         return action.dest if action else path[-1].lstrip("-").replace("-", "_")
 
     def _add(self, layer: list[Entry]) -> None:
@@ -177,9 +189,9 @@ def _unknown(entry: Entry, value: Value) -> Setting | None:
     words = value if isinstance(value, list) else [] if value is None else [value]
     is_on = _BOOLEANS.get(str(value).lower())
     # A key with nothing under it may be a section whose lines are commented out.
-    if value is None or (is_on is False and flag in FATES):
+    if value is None or (is_on is False and flag in MIGRATIONS):
         return None
-    is_on = is_on and (value != "1" or "{}" not in getattr(FATES.get(flag), "text", "{}"))
+    is_on = is_on and (value != "1" or "{}" not in getattr(MIGRATIONS.get(flag), "text", "{}"))
     return Setting(flag, () if is_on else tuple(words), entry.source)
 
 

@@ -5,9 +5,9 @@ import dataclasses
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.legacy.flags import FATES
+from megatron_ext.arguments.legacy.flags import MIGRATIONS
+from megatron_ext.arguments.options import flag_of
 from megatron_ext.arguments.yaml.files import Entry
-from megatron_ext.data.tokenizers.flags import flag_of
 
 _RENAMED = {
     "num_moe_experts": "num_experts",
@@ -51,7 +51,7 @@ def from_upstream_layout(command: Command, entries: list[Entry]) -> list[Entry]:
             if values.get("activation_func") != "swiglu":
                 command.problems.append(f"{entry.source}: {key} needs activation_func: swiglu.")
             continue
-        elif key in flagless and new_key not in command.actions and flag_of(key) not in FATES:
+        elif key in flagless and new_key not in command.actions and flag_of(key) not in MIGRATIONS:
             derived += [] if word in _NOTHING or key == "activation_func" else [key]
             continue
         kept.append(dataclasses.replace(entry, path=(*entry.path[:-1], new_key), value=value))

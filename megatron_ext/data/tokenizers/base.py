@@ -2,23 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-BatchEncoder = Callable[[list[str]], Sequence[Sequence[int]]]
+FastBackend = tuple[Any, bool]
+"""A tokenizer of Hugging Face's Rust library, and whether it is to add special tokens."""
 
 # Control tokens are spelled differently by each library that can load the same vocabulary.
 _CONTROL_TOKEN = re.compile(r"<.*>|\[[A-Z]+\]|⁇")
 
 
 class Tokenizer:
-    """Wraps anything with Megatron's tokenizer interface, and adds batches and an identity."""
+    """Wraps anything with Megatron's tokenizer interface, and adds an identity."""
 
-    def __init__(self, kind: str, inner: Any, encode_batch: BatchEncoder | None = None) -> None:
+    def __init__(self, kind: str, inner: Any, fast_backend: FastBackend | None = None) -> None:
         self.kind = kind
         self.inner = inner
-        self._encode_batch = encode_batch
+        self.fast_backend = fast_backend
         self.vocab_size: int = inner.vocab_size
         try:
             eod = inner.eod
@@ -38,11 +38,6 @@ class Tokenizer:
     def reads_text(self) -> bool:
         """The null tokenizers take ids as they are, whichever tokenizer made them."""
         return not self.kind.startswith("Null")
-
-    def encode_batch(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        if self._encode_batch is not None:
-            return self._encode_batch(texts)
-        return [self.inner.tokenize(text) for text in texts]
 
     def tokenize_bare(self, text: str) -> list[int]:
         """A text's own ids, without the special tokens that are put around every text."""

@@ -15,10 +15,6 @@ _ALTERNATIVES: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-def flag_of(dest: str) -> str:
-    return "--" + dest.replace("_", "-")
-
-
 def tokenizer_inputs(values: Any) -> dict[str, Any]:
     """What the tokenizer is built from, by dest. `values` are arguments or a `TokenizerConfig`."""
     for dests in _ALTERNATIVES.get(values.tokenizer_type, [_MODEL]):
@@ -30,5 +26,9 @@ def tokenizer_inputs(values: Any) -> dict[str, Any]:
 def missing_tokenizer_flags(values: Any) -> Iterator[str]:
     if values.tokenizer_type and not tokenizer_inputs(values):
         alternatives = _ALTERNATIVES.get(values.tokenizer_type, [_MODEL])[:2]
-        needs = ", or ".join(" and ".join(map(flag_of, dests)) for dests in alternatives)
+        needs = ", or ".join(" and ".join(map(tokenizer_flag, dests)) for dests in alternatives)
         yield f"--tokenizer-type {values.tokenizer_type} needs {needs}."
+
+
+def tokenizer_flag(dest: str) -> str:
+    return "--" + dest.replace("_", "-")

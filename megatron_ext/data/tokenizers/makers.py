@@ -13,10 +13,14 @@ import tokenizers
 from megatron.training.config import TokenizerConfig
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
-from megatron_ext.data.tokenizers.batch_encoding import LLAMA3_PATTERN, QWEN_PATTERN, batch_encoder
+from megatron_ext.data.tokenizers.base import FastBackend, Tokenizer
 from megatron_ext.files.text import read_text
 
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
 _LLAMA3_NAMED = (
     "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 "
     "finetune_right_pad_id step_id start_header_id end_header_id eom_id eot_id python_tag image"
@@ -42,7 +46,7 @@ class _Encoding:
     vocab_size: int
     eod: int | None
     unique_identifiers: dict[str, Any]
-    encode_batch: BatchEncoder | None = None
+    fast_backend: FastBackend | None = None
 
     @property
     def eos(self) -> int | None:
@@ -105,7 +109,7 @@ class _HuggingFace(_Encoding):
         backend.no_truncation()
         self._backend = backend
         self._add_specials = add_specials
-        self.encode_batch = batch_encoder(backend, add_specials)
+        self.fast_backend = backend, add_specials
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self.eod = backend.token_to_id(eod)
         self.special_ids = {t.content: id_ for id_, t in backend.get_added_tokens_decoder().items()}
@@ -146,7 +150,7 @@ def _named_eod(backend: tokenizers.Tokenizer, path: Path, makers: str) -> str:
 
 def _wrapped(config: TokenizerConfig, path: Path, encoding: _Encoding) -> Tokenizer:
     encoding.unique_identifiers = {"class": config.tokenizer_type, "tokenizer_path": str(path)}
-    return Tokenizer(config.tokenizer_type, encoding, encoding.encode_batch)
+    return Tokenizer(config.tokenizer_type, encoding, encoding.fast_backend)
 
 
 def llama3(config: TokenizerConfig) -> Tokenizer:

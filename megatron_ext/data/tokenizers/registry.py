@@ -7,7 +7,11 @@ from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.tokenizers import makers
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.data.tokenizers.flags import flag_of, missing_tokenizer_flags, tokenizer_inputs
+from megatron_ext.data.tokenizers.flags import (
+    missing_tokenizer_flags,
+    tokenizer_flag,
+    tokenizer_inputs,
+)
 from megatron_ext.data.tokenizers.upstream import upstream_tokenizer
 from megatron_ext.errors import UsageError
 
@@ -32,7 +36,9 @@ def build_tokenizer(config: TokenizerConfig, eod_token: str | None = None) -> To
     try:
         tokenizer = _MAKERS.get(config.tokenizer_type, upstream_tokenizer)(config)
     except Exception as error:  # Each library has its own ways of rejecting a file.
-        given = " ".join(f"{flag_of(d)} {value}" for d, value in tokenizer_inputs(config).items())
+        given = " ".join(
+            f"{tokenizer_flag(d)} {value}" for d, value in tokenizer_inputs(config).items()
+        )
         message = error.problems[0] if isinstance(error, UsageError) else str(error)
         reason = " ".join(message.split())[:300] or "it is not in the expected format"
         raise UsageError(f"cannot load a {config.tokenizer_type} from {given}: {reason}") from error
@@ -47,7 +53,7 @@ def _unusable(config: TokenizerConfig) -> Iterator[str]:
         could_be_on_hub = "/" not in folder and name and not path.startswith(("/", ".", "~"))
         is_hub_name = config.tokenizer_type in _TAKE_HUB_NAMES and could_be_on_hub
         if not os.path.exists(path) and not is_hub_name:
-            yield f"{flag_of(dest)} {path}: no such file."
+            yield f"{tokenizer_flag(dest)} {path}: no such file."
     if config.tokenizer_type in _MAKERS and config.special_tokens:
         yield (
             f"--tokenizer-special-tokens: a {config.tokenizer_type} has its maker's. "

@@ -1,4 +1,4 @@
-"""Upstream's tokenizers, with a batch encoder where their library has a faster one."""
+"""Upstream's tokenizers, built from the user's own files."""
 
 import dataclasses
 import json
@@ -9,8 +9,7 @@ from typing import Any
 from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.training.config import TokenizerConfig
 
-from megatron_ext.data.tokenizers.base import BatchEncoder, Tokenizer
-from megatron_ext.data.tokenizers.batch_encoding import batch_encoder
+from megatron_ext.data.tokenizers.base import FastBackend, Tokenizer
 from megatron_ext.files.text import read_text
 
 # Upstream builds these by downloading a model's tokenizer, even when it is given the files.
@@ -24,7 +23,7 @@ _HUGGING_FACE_CONFIGS: dict[str, dict[str, Any]] = {
 def upstream_tokenizer(config: TokenizerConfig) -> Tokenizer:
     kind = config.tokenizer_type
     inner = _from_vocabulary(config) if kind in _HUGGING_FACE_CONFIGS else build_tokenizer(config)
-    return Tokenizer(kind, inner, _batch_encoder(getattr(inner, "_tokenizer", None)))
+    return Tokenizer(kind, inner, _fast_backend(getattr(inner, "_tokenizer", None)))
 
 
 def _from_vocabulary(config: TokenizerConfig) -> Any:
@@ -48,10 +47,10 @@ def _from_vocabulary(config: TokenizerConfig) -> Any:
     return inner
 
 
-def _batch_encoder(library: Any) -> BatchEncoder | None:
+def _fast_backend(library: Any) -> FastBackend | None:
     backend = getattr(getattr(library, "tokenizer", None), "backend_tokenizer", None)
     if backend is None or not hasattr(library, "include_special_tokens"):
         return None
     # A call through transformers clears what tokenizer.json says about padding and truncation.
     library.text_to_ids("")
-    return batch_encoder(backend, library.include_special_tokens)
+    return backend, library.include_special_tokens

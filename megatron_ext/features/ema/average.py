@@ -17,13 +17,14 @@ from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
-from megatron_ext.arguments.tuning_options import EMAOptions
-from megatron_ext.checkpoints.folders import step_folder, step_to_load
+from megatron_ext.checkpoints.finding import find_step
 from megatron_ext.errors import UsageError
 from megatron_ext.features.ema.spans import span_entries
+from megatron_ext.files.versions import require_known_version
 
 VERSION = 1
-FOLDER = "callbacks/EMA"
+NAME = "EMA"
+FOLDER = f"callbacks/{NAME}"
 """Within a step's folder."""
 
 
@@ -33,11 +34,10 @@ def average_in(step: Path) -> Path:
     return step / FOLDER
 
 
-def seed_folder(root: str) -> Path:
-    number = step_to_load(root, None, [])
-    step = step_folder(root, number) if number else Path(root, "release")
-    if not (step / "metadata.json").exists():
-        raise UsageError(f"--ema-seed-checkpoint {root}: no torch_dist checkpoint there.")
+def seed_folder(path: str) -> Path:
+    step = find_step(path, None, [])
+    if step is None or not (step / "metadata.json").exists():
+        raise UsageError(f"--ema-seed-checkpoint {path}: no torch_dist checkpoint there.")
     return step / FOLDER if (step / FOLDER).is_dir() else step
 
 
@@ -82,12 +82,14 @@ def load_average(models: list[Any], step: Path) -> None:
     dist_checkpointing.load(wanted, folder)
 
 
-class EMA(Callback):
-    def __init__(self, options: EMAOptions, resumed: Path | None) -> None:
-        assert options.ema_decay is not None
-        self.options, self.weight = options, 1 - options.ema_decay
-        is_saved = resumed and (resumed / FOLDER).is_dir()
-        self.seed = None if is_saved else options.ema_seed_checkpoint
+@dataclasses.dataclass(eq=False)
+class Averager(Callback):
+    decay: float
+    start_step: int
+    interval: int
+    seed: str | None
+    """A checkpoint that the average starts from."""
+    resumed: Path | None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         self.models = unwrap_model(context.model)
@@ -98,23 +100,28 @@ class EMA(Callback):
             for parameter in model.parameters()
             if parameter.requires_grad
         }
-        if self.seed:
-            folder, wanted = str(seed_folder(self.seed)), self._averages()
-            stored = dist_checkpointing.load_tensors_metadata(folder)
-            if any(e.key not in stored for _, e in _entries(self.models) if e.data in self.shares):
-                raise UsageError(f"--ema-seed-checkpoint {self.seed} lacks some of the weights.")
-            dist_checkpointing.load(wanted, folder)
+        is_saved = self.resumed and (self.resumed / FOLDER).is_dir()
+        if self.seed and not is_saved:
+            self._load_seed(self.seed)
+
+    def _load_seed(self, path: str) -> None:
+        folder = str(seed_folder(path))
+        stored = dist_checkpointing.load_tensors_metadata(folder)
+        keys = {entry.key for _, entry in _entries(self.models) if entry.data in self.shares}
+        if not keys <= stored.keys():
+            raise UsageError(f"--ema-seed-checkpoint {path} lacks some of the weights.")
+        dist_checkpointing.load(self._averages(), folder)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        options = self.options
-        since = context.train_state.iteration + 1 - options.ema_start_step
-        if since > 0:
-            is_due = since % options.ema_update_interval == 0 and not context.skipped_iter
-            weight = self.weight * is_due
-        else:
-            weight = 0 if options.ema_seed_checkpoint else 1
-        for share in self.shares.values() if weight else ():
-            share.average.lerp_(share.current(), weight)
+        since = context.train_state.iteration + 1 - self.start_step
+        if since <= 0 and not self.seed:
+            self._move_towards_weights(1)  # Until it starts, the average is the weights.
+        elif since > 0 and since % self.interval == 0 and not context.skipped_iter:
+            self._move_towards_weights(1 - self.decay)
+
+    def _move_towards_weights(self, fraction: float) -> None:
+        for share in self.shares.values():
+            share.average.lerp_(share.current(), fraction)
 
     def _averages(self) -> dict[str, list[ShardedTensor]]:
         """Checkpoint entries that are views of this rank's averages, so nothing is gathered."""
@@ -131,8 +138,7 @@ class EMA(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The loader has already written the averages, through the views."""
-        if int(state["version"]) > VERSION:
-            raise UsageError("the average was written by a newer megatron_ext. Upgrade to read it.")
+        require_known_version(int(state["version"]), VERSION, "the average")
 
 
 def _optimizer_shares(optimizer: Any) -> Iterator[tuple[Tensor, tuple[slice, int]]]:

@@ -18,6 +18,12 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+TARGETS = ("q", "k", "v", "o", "fc1", "fc2")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return ".lora_" in name
+
 
 @dataclass(frozen=True)
 class LoRASettings:
@@ -48,8 +54,11 @@ class Adapter(MegatronModule):
     ) -> None:
         """`shares` has the relative sizes of the linear's parts, in their order."""
         super().__init__(linear.config)
-        self.tp_group, self.groups, self.is_row = linear.tp_group, groups, is_row
-        self.scale, self.dropout = settings.alpha / settings.rank, settings.dropout
+        self.tp_group = linear.tp_group
+        self.groups = groups
+        self.is_row = is_row
+        self.scale = settings.alpha / settings.rank
+        self.dropout = settings.dropout
         size, columns = linear.weight.shape
         self.rows = {part: size * share // sum(shares.values()) for part, share in shares.items()}
         self.parts = [part for part in shares if part.replace("gate", "fc1") in settings.targets]

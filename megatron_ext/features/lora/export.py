@@ -11,32 +11,23 @@ from torch import Tensor
 
 from megatron_ext.convert.hf_files import write_json
 from megatron_ext.convert.tensor_map import Link
-from megatron_ext.convert.torch_dist import Weights
-from megatron_ext.features.lora import peft as peft_config
-from megatron_ext.features.lora.adapters import fused_rows, linear_parts
-from megatron_ext.models.freezing import is_add_on
-
-
-class Overlaid:
-    """`under`, with the values that `over` has for some of its weights."""
-
-    def __init__(self, under: Weights, over: Weights) -> None:
-        self.under, self.over, self.shapes = under, over, under.shapes
-
-    def __getitem__(self, key: str) -> Tensor:
-        weight = self.under[key]
-        return self.over[key].to(weight.dtype) if key in self.over.shapes else weight
+from megatron_ext.convert.torch_dist import CheckpointReader, Weights
+from megatron_ext.features.lora import peft
+from megatron_ext.features.lora.adapters import fused_rows, is_adapter_weight, linear_parts
 
 
 class Merged:
     """In the precision of the run, so that a coarser base does not round the updates away."""
 
-    def __init__(self, base: Weights, adapters: Weights, model: Namespace) -> None:
-        self.base, self.adapters, self.shapes = base, adapters, base.shapes
-        self.rank, self.alpha = model.lora_rank, model.lora_alpha
+    def __init__(self, base: Path, adapters: Weights, model: Namespace) -> None:
+        self.base = CheckpointReader(base)
+        self.adapters = adapters
+        self.shapes = self.base.shapes
+        self.rank = model.lora_rank
+        self.alpha = model.lora_alpha
         self.groups = model.num_query_groups
         self.parts = linear_parts(model.swiglu, model.num_attention_heads // self.groups)
-        self.dtype = adapters[next(filter(is_add_on, adapters.shapes))].dtype
+        self.dtype = adapters[next(filter(is_adapter_weight, adapters.shapes))].dtype
 
     def pairs(self, key: str) -> dict[str, tuple[Tensor, Tensor] | None]:
         """For each part of a linear's weight, A and B if it is adapted."""
@@ -80,7 +71,7 @@ def _modules(merged: Merged, link: Link) -> Iterator[tuple[str, Tensor, Tensor]]
     yield link.names[0].removesuffix(".weight"), torch.cat([a for a, _ in adapted.values()]), up
 
 
-def write_peft_adapter(folder: Path, merged: Merged, plan: list[Link], model: Namespace) -> None:
+def write_peft_adapter(merged: Merged, model: Namespace, folder: Path, plan: list[Link]) -> str:
     tensors, ranks = {}, {}
     for link in (link for link in plan if link.key.endswith(".weight")):
         for name, down, up in _modules(merged, link):
@@ -100,5 +91,6 @@ def write_peft_adapter(folder: Path, merged: Merged, plan: list[Link], model: Na
         "fan_in_fan_out": any(link.transposed for link in plan),
         "bias": "none",
     }
-    write_json(folder / peft_config.CONFIG, config)
-    save_file(tensors, folder / peft_config.WEIGHTS, {"format": "pt"})
+    write_json(folder / peft.CONFIG, config)
+    save_file(tensors, folder / peft.WEIGHTS, {"format": "pt"})
+    return "PEFT adapter"

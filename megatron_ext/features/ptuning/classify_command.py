@@ -7,11 +7,10 @@ import torch.distributed as dist
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
-from megatron_ext.arguments.tuning_options import ClassifyOptions, TableOptions
 from megatron_ext.features.ptuning import prediction, report
+from megatron_ext.features.ptuning.options import ClassifyOptions, TableOptions
 from megatron_ext.features.ptuning.rows import Row, read_rows
 from megatron_ext.inference.model_flags import add_model_flags, open_model
-from megatron_ext.rules.values import not_positive
 
 
 def main(argv: list[str]) -> None:
@@ -19,7 +18,6 @@ def main(argv: list[str]) -> None:
     remove_original_params(add_model_flags(parser), "transformer_impl")
     command = read_tool_command(parser, argv)
     args, options = command.args, ClassifyOptions.from_args(command.args)
-    command.problems += not_positive(command, "batch_size")
     if bool(options.text) == bool(options.input):
         command.problems.append("give one of --text TEXT and --input FILE.")
     elif options.score and not options.input:

@@ -1,12 +1,13 @@
 """P-tuning (arXiv 2103.10385): a GPT whose input has virtual tokens, made by a small network."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from megatron_ext.models.builder import GPTBuilder, GPTConfig
 from megatron_ext.models.gpt import GPT
 
 
@@ -59,3 +60,18 @@ class PromptedGPT(GPT):
         )
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, self.tp_group)
         return self._scale_logits(logits)[:, 0].float()
+
+
+@dataclass(kw_only=True)
+class PromptedConfig(GPTConfig):
+    builder: ClassVar[str] = f"{__name__}.PromptedBuilder"
+
+    prompt: PromptSettings
+
+    def get_builder_cls(self) -> type[GPTBuilder]:
+        return PromptedBuilder
+
+
+class PromptedBuilder(GPTBuilder):
+    def new_model(self, **arguments: Any) -> GPT:
+        return PromptedGPT(prompt=self._model_config.prompt, **arguments)

@@ -1,21 +1,32 @@
 """Using a p-tuned checkpoint."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from megatron.training.global_vars import get_args
 from torch import Tensor
 
+from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.checkpoints.folders import read_manifest, steps_in, tracked_step
 from megatron_ext.checkpoints.retention import best_steps, own_checkpoints
 from megatron_ext.errors import UsageError, launcher_rank, print_notices
+from megatron_ext.features.ptuning import report
 from megatron_ext.features.ptuning.classifier import Classifier
+from megatron_ext.features.ptuning.rows import Row
+from megatron_ext.files.atomic import write_atomically
+from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.model import LanguageModel
 
-SETTINGS_VERSION = 1
 BY_ACCURACY = RetentionOptions(validation_metric="accuracy", validation_goal="max")
+# Every rank takes part in the final report, in the run's own layout.
+_LIKE_THE_RUN = """
+    device bf16 fp16 tensor_model_parallel_size expert_model_parallel_size dist_url rank world_size
+    base_checkpoint
+"""
 
 
 def best_step_flags(root: str, goal: RetentionOptions = BY_ACCURACY) -> list[str]:
@@ -32,8 +43,6 @@ def best_step_flags(root: str, goal: RetentionOptions = BY_ACCURACY) -> list[str
 def classifier_of(model: LanguageModel) -> Classifier:
     if not (settings := getattr(get_args(), "prompt_tuning", None)):
         raise UsageError("that checkpoint is not a classifier. megatron-ext ptune trains one.")
-    if settings["version"] > SETTINGS_VERSION:
-        raise UsageError("the classifier was written by a newer megatron_ext. Upgrade to read it.")
     return Classifier(settings, model.tokenizer, min(model.trained_length, model.max_length))
 
 
@@ -49,3 +58,26 @@ def probabilities(
     return (
         torch.cat([classifier.scores(model.gpt, batch) for batch in batches]).softmax(dim=1).cpu()
     )
+
+
+def report_on_best_step(command: Command, rows: dict[str, list[Row]]) -> None:
+    """Print how the run's classifier does, and write that to report.json beside it."""
+    args = command.args
+    flags = command.words_for(_LIKE_THE_RUN.split())
+    flags += best_step_flags(args.save, RetentionOptions.from_args(args))
+    lines = []
+    results = {}
+    with open_checkpoint(args.save, "--transformer-impl=torch", *flags) as model:
+        classifier = classifier_of(model)
+        words = classifier.classes.words
+        for split in filter(rows.get, ("valid", "test")):
+            found = probabilities(model, classifier, [row.text for row in rows[split]])
+            labels = [row.label or 0 for row in rows[split]]
+            results[split] = report.measure(words, labels, found.argmax(dim=1).tolist())
+            lines.append(report.as_text(getattr(args, f"{split}_file"), results[split]))
+        if texts := args.sample_sentences:
+            for text, shares in zip(texts, probabilities(model, classifier, texts), strict=True):
+                lines.append(f"{words[shares.argmax()]} ({shares.max():.0%}): {text}")
+    if args.rank == 0:
+        print(*lines, sep="\n")
+        write_atomically(Path(args.save, "report.json"), json.dumps(results, indent=2).encode())

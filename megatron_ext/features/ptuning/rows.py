@@ -14,8 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.arguments.tuning_options import TableOptions
 from megatron_ext.errors import UsageError, print_notices
+from megatron_ext.features.ptuning.options import TableOptions
 from megatron_ext.files.text import json_lines, numbered_lines, read_text
 
 _TEXT_NAMES = ("text", "sentence", "review", "content")

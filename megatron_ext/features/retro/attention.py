@@ -16,7 +16,8 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
-from megatron_ext.features.retro.config import RetroConfig, changed
+from megatron_ext.features.retro.config import RetroConfig
+from megatron_ext.toolkit.configs import changed
 
 
 def in_chunks(hidden: Tensor, length: int) -> Tensor:

@@ -1,12 +1,13 @@
 """A transformer's config, with Retro's settings."""
 
-import copy
 from dataclasses import dataclass
-from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
-from megatron_ext.features.retro.project import default_retro_layers
+
+def default_retro_layers(layers: int) -> list[int]:
+    first = 9 if layers > 15 else 6 if layers >= 6 else layers // 2 + 1
+    return list(range(first, layers + 1, 3))
 
 
 @dataclass
@@ -52,11 +53,3 @@ class RetroConfig(TransformerConfig):
     @property
     def cross_attention_layers(self) -> list[int]:
         return sorted(set(self.retro_layers or default_retro_layers(self.num_layers)))
-
-
-def changed(config: TransformerConfig, kind: type | None = None, **values: Any) -> Any:
-    """A copy. `dataclasses.replace` would derive values from those already derived."""
-    config = copy.copy(config)
-    config.__class__ = kind or type(config)
-    vars(config).update(values)
-    return config

@@ -1,14 +1,28 @@
 """Retro's cross-attention, a few tokens at a time."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron_ext.features.retro.attention import ChunkedCrossAttention
+from megatron_ext.inference.cache import Stepper
+from megatron_ext.inference.model import LanguageModel
 
-if TYPE_CHECKING:
-    from megatron_ext.inference.cache import Stepper
+
+def decode_with(model: LanguageModel, retrieve: Callable[[Tensor], Tensor]) -> None:
+    """`retrieve` gives the neighbours of all whole chunks in `[batch, sequence]` tokens."""
+    length = model.gpt.config.retro_chunk_length
+
+    def context(tokens: Tensor, before: Tensor | None) -> Tensor | None:
+        if before is not None:  # Chunks that were whole already have had their neighbours.
+            whole = before.shape[1] - before.shape[1] % length
+            tokens = torch.cat([before[:, whole:], tokens], dim=1)
+        return model.gpt.embed_neighbors(retrieve(tokens.to(model.device)))
+
+    model.retriever = context
+    model.stand_ins[ChunkedCrossAttention] = SteppedCrossAttention
 
 
 class SteppedCrossAttention(nn.Module):
@@ -17,7 +31,7 @@ class SteppedCrossAttention(nn.Module):
     Encoded neighbours are stored at their chunk's places in the cache, so beams carry them along.
     """
 
-    def __init__(self, attention: ChunkedCrossAttention, stepper: "Stepper") -> None:
+    def __init__(self, attention: ChunkedCrossAttention, stepper: Stepper) -> None:
         super().__init__()
         self.attention, self.stepper = attention, stepper
         self.length = attention.config.retro_chunk_length

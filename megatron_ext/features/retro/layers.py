@@ -20,9 +20,10 @@ from megatron_ext.features.retro.attention import (
     NeighborAttention,
     cross_attention_add,
 )
-from megatron_ext.features.retro.config import RetroConfig, changed
-from megatron_ext.kernels.full_attention import FullAttention
+from megatron_ext.features.retro.config import RetroConfig
+from megatron_ext.features.retro.full_attention import FullAttention
 from megatron_ext.models.layers import layer_spec
+from megatron_ext.toolkit.configs import changed
 
 
 def with_retrieval(

@@ -24,9 +24,15 @@ class Retro(GPT):
         context_input_ids: Tensor | None = None,
         context_position_ids: Tensor | None = None,
         context_mask: None = None,
+        neighbor_tokens: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
-        """`context_input_ids` is `[batch * chunks * neighbours, retrieved length]`."""
+        """`context_input_ids` is `[batch * chunks * neighbours, retrieved length]`.
+
+        `neighbor_tokens` is the same, as a batch has it: with a dimension for each of the three.
+        """
+        if neighbor_tokens is not None:
+            context_input_ids = neighbor_tokens.flatten(end_dim=-2)
         if context_mask is not None:
             raise ValueError("Retro takes no context_mask: a missing neighbour is padding")
         context = self.embed_neighbors(context_input_ids, context_position_ids)

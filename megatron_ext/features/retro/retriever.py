@@ -1,19 +1,43 @@
 """Neighbours for text that no build has seen."""
 
-from collections.abc import Callable
+import sys
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.data.checks import has_other_tokenizer
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.features.retro.project import Project
+from megatron_ext.features.retro.decoding import decode_with
+from megatron_ext.features.retro.options import RetroOptions
+from megatron_ext.features.retro.project import Project, read_project
 from megatron_ext.features.retro.store.database import Database
 from megatron_ext.features.retro.store.embedder import Embedder
 from megatron_ext.features.retro.store.index import open_index
 from megatron_ext.features.retro.store.neighbors import project_problems
+from megatron_ext.inference.model import LanguageModel
+
+
+def attach_retriever(model: LanguageModel, options: RetroOptions) -> None:
+    if not options.retro_project_dir:
+        raise UsageError("this Retro model was trained on mock data. Pass --retro-project-dir.")
+    project = read_project(options.retro_project_dir)
+    if project.chunk_length != options.retro_chunk_length:
+        raise UsageError(
+            f"{project.folder} has chunks of {project.chunk_length} tokens, and the model was "
+            f"trained on chunks of {options.retro_chunk_length}."
+        )
+    retriever = Retriever(
+        project,
+        model.tokenizer,
+        options.retro_num_neighbors,
+        options.retro_num_retrieved_chunks,
+        model.device,
+    )
+    retriever.shows_neighbors = options.show_neighbors and dist.get_rank() == 0
+    decode_with(model, retriever)
 
 
 class Retriever:
@@ -39,8 +63,8 @@ class Retriever:
         self.embedder = Embedder(name, tokenizer, device, built.max_embedded_length)
         self.index = open_index(project.folder / built.index_file, built.nprobe, built.ef_search)
         self.neighbors, self.chunks = neighbors, chunks
-        self.witness: Callable[[np.ndarray, np.ndarray], None] | None = None
-        """Is told each chunk and its neighbours."""
+        self.tokenizer = tokenizer
+        self.shows_neighbors = False
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """For the whole chunks of `[batch, sequence]`: `[batch * chunks * neighbours, length]`."""
@@ -51,7 +75,13 @@ class Retriever:
         queries = whole.reshape(-1, length).cpu().numpy()
         rows = self.index.search(self.embedder(list(queries)), self.neighbors)[1]
         found = self.database.neighbors(rows, self.chunks)
-        if self.witness:
+        if self.shows_neighbors:
             for query, neighbors in zip(queries, found, strict=True):
-                self.witness(query, neighbors)
+                self._show("chunk", query)
+                for neighbor in neighbors:
+                    self._show("  neighbour", neighbor)
         return torch.from_numpy(found).flatten(0, 1).to(tokens.device)
+
+    def _show(self, label: str, tokens: np.ndarray) -> None:
+        text = self.tokenizer.detokenize(tokens[tokens != self.tokenizer.eod].tolist())
+        print(f"{label}: {text!r}", file=sys.stderr)

@@ -1,16 +1,14 @@
 """What a Retro model can be combined with."""
 
 import os
-from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 from megatron.core.transformer.enums import AttnBackend
 
 from megatron_ext.arguments.command import Command
 
 _NOT_WITH_A_PROJECT = """
-    sft fim_data use_varlen_dataset sequence_packing_scheduler full_validation train_full_dataset
+    fim_data use_varlen_dataset sequence_packing_scheduler full_validation train_full_dataset
     phase_transition_iterations multiple_validation_sets mid_level_dataset_surplus
 """
 _NOT_WITH_RETRIEVAL = """
@@ -20,22 +18,6 @@ _NOT_WITH_RETRIEVAL = """
     enable_mhc_connections wide_residual_num_streams heterogeneous_layers_config_path
     overlap_moe_expert_parallel_comm attention_output_gate
 """
-ARCHITECTURE = """
-    retro_add_retriever retro_layers retro_encoder_layers retro_encoder_rotary retro_attention_gate
-    retro_chunk_length retro_num_neighbors retro_num_retrieved_chunks retro_project_dir
-    retro_final_norm
-"""
-
-
-def stored_retro(stored: Namespace | None) -> dict[str, Any]:
-    """By dest, the Retro model that a checkpoint holds. Empty for a GPT."""
-    if not getattr(stored, "retro_add_retriever", False):
-        return {}
-    values = {dest: getattr(stored, dest, None) for dest in ARCHITECTURE.split()}
-    if not hasattr(stored, "retro_layers"):  # megatron-core 0.15 built these, whatever it was told.
-        values |= {"retro_encoder_layers": 2, "retro_attention_gate": 1.0}
-        values |= {"retro_encoder_rotary": False, "retro_final_norm": False}
-    return values
 
 
 def retro_problems(command: Command) -> Iterator[str]:
@@ -44,8 +26,7 @@ def retro_problems(command: Command) -> Iterator[str]:
     if args.retro_add_retriever:
         lacking += _NOT_WITH_RETRIEVAL
         lacking += " sequence_parallel" if args.tensor_model_parallel_size > 1 else ""
-    for dest in filter(command.changed, lacking.split()):
-        yield f"Retro does not support {command.spell(dest)}."
+    yield from command.refusing(lacking, "Retro")
     if not args.retro_add_retriever:
         return
     if not (args.retro_project_dir or args.mock_data):

@@ -1,1 +1,120 @@
-"""SFT."""
+"""Supervised fine-tuning: a GPT learns the assistant's turns in files of conversations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from megatron.core import parallel_state
+from megatron.core.datasets.utils import Split
+from megatron.training.callbacks import Callback
+
+from megatron_ext.arguments.exclusive import FSDP, SPLIT_FORWARD
+from megatron_ext.arguments.options import Options, option
+from megatron_ext.chat.packing import PackedSamples
+from megatron_ext.features.sft.samples import read_samples
+from megatron_ext.job.inputs import Inputs
+from megatron_ext.toolkit.cycling import Cycled
+from megatron_ext.training.pretraining import Pretraining
+from megatron_ext.training.run import Run
+
+if TYPE_CHECKING:
+    from megatron_ext.preflight.toy import Toy
+
+
+@dataclass
+class SFTOptions(Options):
+    """How --sft reads conversations."""
+
+    truncation_strategy: Literal["left", "right", "delete"] = option("right", needs="sft")
+    """What a row that is too long loses: its start, its end, or all."""
+
+    sft_packing: bool = option(True, needs="sft")
+    """Give each conversation a sample of its own, instead of filling samples with several."""
+
+    predict_with_generate: bool = False
+    """Add ROUGE on generated answers to each validation."""
+
+    predict_samples: int = option(32, at_least=1, needs="predict_with_generate", toy=2)
+    """The validation rows that are answered, from the first on."""
+
+    predict_max_new_tokens: int = option(64, at_least=1, needs="predict_with_generate", toy=4)
+    """The most tokens in a generated answer."""
+
+
+class SFT(Pretraining):
+    name = "SFT"
+    options = SFTOptions
+    switch = "sft"
+    task_name = "sft"
+    reads_corpora = False
+    packs_documents = True
+
+    def is_on(self) -> bool:
+        return self.args.sft or self.args.predict_with_generate
+
+    def set_defaults(self) -> None:
+        self.command.override("sft", True, "--task")
+
+    def adapt(self) -> None:
+        if not self.args.ddp_average_in_collective:
+            # Micro-batches differ in the size of their answers.
+            self.command.set_default(calculate_per_token_loss=True)
+        if self.args.predict_with_generate:
+            self.command.set_default(transformer_impl="torch")
+
+    def problems(self) -> Iterator[str]:
+        if not self.args.predict_with_generate:
+            return
+        unsupported = f"{FSDP} {SPLIT_FORWARD} mock_data"
+        yield from self.command.refusing(unsupported, "--predict-with-generate")
+        if self.args.transformer_impl != "torch":
+            yield "generating needs --transformer-impl torch."
+        if not self.args.sft:
+            yield "--predict-with-generate needs --sft."
+
+    @functools.cached_property
+    def samples(self) -> list[PackedSamples]:
+        """For each split. The run's length can depend on them, so they may be read early."""
+        return read_samples(self.command)
+
+    def open_files(self, inputs: Inputs) -> Iterator[str]:
+        if self.args.mock_data:
+            return
+        training, validation, _ = self.samples
+        if not (len(training) or self.args.skip_train):
+            yield "no training row is left. Check --split and --seq-length."
+        if self.args.predict_with_generate and not len(validation):
+            yield "--predict-with-generate has no validation rows. Check --split."
+
+    def samples_per_epoch(self) -> float:
+        return len(self.samples[0])
+
+    def datasets(self, run: Run, counts: Any, vp_stage: int | None) -> Any:
+        if self.args.mock_data:
+            return super().datasets(run, counts, vp_stage)
+        if parallel_state.get_tensor_model_parallel_rank() > 0:
+            return [None] * len(Split)
+        datasets = []
+        for split, samples, count in zip(Split, self.samples, counts, strict=True):
+            length = len(samples) if count is None else count
+            datasets.append(
+                Cycled(samples, split, length, self.args.seed) if len(samples) else None
+            )
+        return datasets
+
+    def callbacks(self, run: Run) -> dict[str, Callback]:
+        if not self.args.predict_with_generate:
+            return {}
+        from megatron_ext.features.sft.answers import AnswerScores
+
+        examples = self.samples[1].examples[: self.args.predict_samples]
+        return {"AnswerScores": AnswerScores(run.job, examples, self.args.predict_max_new_tokens)}
+
+    def shrink(self, toy: Toy) -> None:
+        if toy.skips_files:
+            toy.leave_out("predict_with_generate")
+        else:
+            toy.changes["truncation_strategy"] = "left"  # Its samples are short, and answers last.

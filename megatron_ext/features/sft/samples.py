@@ -1,68 +1,52 @@
 """The data of `--sft`: files of conversations, split, cut to length and packed."""
 
-from collections.abc import Callable
-from typing import Any
-
-from megatron.core import parallel_state
-from megatron.core.datasets.blended_megatron_dataset_config import (
-    convert_split_vector_to_split_matrix,
-    parse_and_normalize_split,
-)
-from megatron.core.datasets.utils import Split
 from megatron.training.argument_utils import tokenizer_config_from_args
-from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.lengths import sample_length
 from megatron_ext.chat.conversations import ConversationEncoder, Example
 from megatron_ext.chat.packing import PackedSamples, truncated
-from megatron_ext.data.blends import SPLITS, Blend
-from megatron_ext.data.cycling import Cycled
+from megatron_ext.data.blends import SPLITS, Blend, split_spans
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.rules.upstream import blaming_the_flags
+from megatron_ext.job.inputs import given_blends
 
 
-def sft_samples(command: Command) -> list[PackedSamples]:
-    """For each split. They are read once, since the run's length can depend on them."""
-    if "sft" not in command.read_once:
-        splits = zip(SPLITS, _examples(command), strict=True)
-        command.read_once["sft"] = [_packed(command, *split) for split in splits]
-    samples = command.read_once["sft"]
-    if not (len(samples[0]) or command.args.skip_train):
-        raise UsageError("no training row is left. Check --split and --seq-length.")
-    if command.args.predict_with_generate and not len(samples[1]):
-        raise UsageError("--predict-with-generate has no validation rows. Check --split.")
-    return samples
+def read_samples(command: Command) -> list[PackedSamples]:
+    """For each split."""
+    examples = _read_examples(command)
+    return [_packed(command, split, rows) for split, rows in zip(SPLITS, examples, strict=True)]
 
 
-def _examples(command: Command) -> list[list[Example]]:
+def _read_examples(command: Command) -> list[list[Example]]:
     args = command.args
     tokenizer = build_tokenizer(tokenizer_config_from_args(args), args.eod_token)
     encoder = ConversationEncoder(tokenizer, args.chat_template)
-    with blaming_the_flags(command):
-        whole, per_split = get_blend_and_blend_per_split(args)
+    whole, per_split = given_blends(command)
+    splits: list[list[Example]] = [[] for _ in SPLITS]
+    # Each file of --data-path is split by itself.
+    for path in _paths(whole):
+        rows = encoder.read(path)
+        for split, span in zip(splits, split_spans(args.split or "1"), strict=True):
+            if span:
+                split += rows[round(span[0] * len(rows)) : round(span[1] * len(rows))]
+    for split, blend in zip(splits, [] if whole else per_split or [], strict=False):
+        for path in _paths(blend):
+            split += encoder.read(path)
+    return splits
 
-    def files(blend: Blend | None) -> list[list[Example]]:
-        if blend and blend[1] and len(blend[0]) > 1:
-            raise UsageError("--sft takes files without weights. Name one twice to double it.")
-        return [encoder.read(path) for path in blend[0]] if blend else []
 
-    if not whole:
-        return [[row for rows in files(blend) for row in rows] for blend in per_split or [None] * 3]
-    shares, rows_by_file = parse_and_normalize_split(args.split or "1"), files(whole)
-    return [
-        [
-            row
-            for rows in (rows_by_file if span else [])
-            for row in rows[round(span[0] * len(rows)) : round(span[1] * len(rows))]
-        ]
-        for span in convert_split_vector_to_split_matrix(shares)
-    ]
+def _paths(blend: Blend | None) -> list[str]:
+    paths, weights = blend or ([], None)
+    if weights and len(paths) > 1:
+        raise UsageError("--sft takes files without weights. Name one twice to double it.")
+    return paths
 
 
 def _packed(command: Command, split: str, examples: list[Example]) -> PackedSamples:
     args = command.args
-    length, strategy = args.seq_length, args.truncation_strategy
+    length = sample_length(args)
+    strategy = args.truncation_strategy
     multiple = 1
     if args.transformer_impl != "torch" and args.context_parallel_size > 1:
         multiple = 2 * args.context_parallel_size  # Transformer Engine splits each conversation.
@@ -77,19 +61,3 @@ def _packed(command: Command, split: str, examples: list[Example]) -> PackedSamp
             f"They fill {filled:.0%} of {len(samples):,} samples."
         )
     return samples
-
-
-def sft_datasets(command: Command) -> Callable[..., Any]:
-    def provide(sample_counts: Any) -> list[Any]:
-        here = parallel_state.get_tensor_model_parallel_rank() == 0
-        return [
-            Cycled(samples, split, len(samples) if count is None else count, command.args.seed)
-            if here and len(samples)
-            else None
-            for split, samples, count in zip(
-                Split, sft_samples(command), sample_counts, strict=True
-            )
-        ]
-
-    provide.is_distributed = True  # type: ignore[attr-defined]
-    return provide

@@ -1,7 +1,7 @@
 """A model's parameters, counted on the real model on the meta device."""
 
-import os
 import re
+from argparse import Namespace
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +13,17 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.compat.globals import fresh_megatron
+from megatron_ext.compat.patch import Situation
 from megatron_ext.compat.patches import patched
 from megatron_ext.errors import UsageError
-from megatron_ext.job.process import fresh_megatron
 from megatron_ext.job.start import prepare
+from megatron_ext.launch.environment import keep_gloo_on_loopback
 from megatron_ext.launch.machine import Machine
+from megatron_ext.models.builder import GPTConfig
 from megatron_ext.models.layers import has_experts
-from megatron_ext.preflight.cluster import PIPELINE_SHAPES, rewritten
+from megatron_ext.preflight.cluster import rewritten
+from megatron_ext.rules.layout import PIPELINE_SHAPES
 
 # None of these changes which weights a model has.
 _LEFT_OUT = f"""
@@ -31,7 +35,6 @@ _LEFT_OUT = f"""
     recompute_method recompute_num_layers recompute_modules distribute_saved_activations
     init_model_with_meta_device use_checkpoint_args layer_wise_param_layout
 """
-_FROM_A_PROJECT = ("seq_length", "max_position_embeddings", "retro_chunk_length")
 
 
 @dataclass(frozen=True)
@@ -59,21 +62,23 @@ class Inventory:
 
 
 def take_inventory(command: Command, rows: int) -> Inventory:
-    """Of a judged command, whose embedding has `rows` rows."""
-    alone: dict[str, Any] = dict.fromkeys(_LEFT_OUT.split()) | {
-        "device": "cpu",
-        "transformer_impl": "torch",
-    }
-    alone |= {dest: getattr(command.args, dest) for dest in _FROM_A_PROJECT}
+    """Of a validated command, whose embedding has `rows` rows."""
+    alone: dict[str, Any] = dict.fromkeys(_LEFT_OUT.split())
+    alone |= {"device": "cpu", "transformer_impl": "torch"}
     single = read_command(rewritten(command, alone))
     single.opens_files = False
-    if (config := prepare(single, Machine(gpus=0, transformer_engine=False))) is None:
+    single.is_only_planned = True
+    configs = prepare(single, Machine(gpus=0, transformer_engine=False))
+    if configs is None:
         raise UsageError(*(f"plan builds the model on the CPU, where {p}" for p in single.problems))
-    model, transformer = config.model, config.model.transformer
-    model.vocab_size, model.should_pad_vocab = rows, False
-    transformer.use_cpu_initialization, transformer.perform_initialization = True, False
+    model = configs.config.model
+    model.vocab_size = rows
+    model.should_pad_vocab = False
+    transformer = model.transformer
+    transformer.use_cpu_initialization = True
+    transformer.perform_initialization = False
     kinds = list(range(transformer.num_layers))
-    if transformer.num_moe_experts and not single.args.retro_add_retriever:
+    if transformer.num_moe_experts and type(model) is GPTConfig:
         # One layer of each kind stands for all, which can have thousands of experts.
         is_sparse = [has_experts(transformer, layer) for layer in kinds]
         built = list(reversed(dict.fromkeys(reversed(is_sparse))))  # MTP copies the last.
@@ -81,7 +86,7 @@ def take_inventory(command: Command, rows: int) -> Inventory:
         transformer.num_layers, transformer.moe_layer_freq = len(built), list(map(int, built))
 
     parts: dict[str, list[Weight]] = defaultdict(list)
-    for name, parameter in _build(model).named_parameters():
+    for name, parameter in _build(model, single.args).named_parameters():
         layer = re.match(r"decoder\.layers\.(\d+)", name)
         is_split = getattr(parameter, "tensor_model_parallel", False)
         weight = Weight(parameter.numel(), is_split, ".experts." in name, parameter.requires_grad)
@@ -99,12 +104,15 @@ def _summed(weights: list[Weight]) -> list[Weight]:
     return [Weight(size, *kind) for kind, size in sizes.items()]
 
 
-def _build(model: Any) -> torch.nn.Module:
-    with patched(cpu=True), fresh_megatron():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+def _build(model: Any, args: Namespace) -> torch.nn.Module:
+    with patched(Situation(args, is_running=False)), fresh_megatron():
+        keep_gloo_on_loopback()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
         tensor_parallel.model_parallel_cuda_manual_seed(1)
         builder = model.get_builder_cls()(model)
         with torch.device("meta"):
-            return builder.build_model(ProcessGroupCollection.use_mpu_process_groups())
+            chunks = [builder.build_model(ProcessGroupCollection.use_mpu_process_groups())]
+            for hook in model.pre_wrap_hooks:
+                chunks = hook(chunks)
+    return chunks[0]

@@ -7,7 +7,8 @@ from typing import Any
 
 from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
 
-from megatron_ext.arguments.options import mtp_has_own_tables
+from megatron_ext.arguments.lengths import data_parallel_size
+from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.models.layers import layers_of_stage
 from megatron_ext.preflight.planning.activations import FLOAT, Activations
 from megatron_ext.preflight.planning.inventory import Inventory, Weight
@@ -32,11 +33,13 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     args: Namespace
     """For what does not depend on the layout."""
     inventory: Inventory
     sizes: Activations
+    more_state: float
+    """The bytes that features add to the optimizer's, for each trained weight."""
 
     @property
     def config(self) -> Any:
@@ -44,9 +47,7 @@ class Job:
 
     @property
     def replicas(self) -> int:
-        config = self.config
-        model = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
-        return self.args.world_size // model // config.context_parallel_size
+        return data_parallel_size(self.config, self.args.world_size)
 
     @property
     def micro_batches(self) -> int:
@@ -65,9 +66,12 @@ class Job:
 
         weights = [w for chunk in chunks for layer in chunk for w in inventory.layers[layer]]
         embeds = is_first or bool(depths and not mtp_has_own_tables(self.args))
-        weights += inventory.embedding * embeds + inventory.head * is_last
-        weights += inventory.tied * (is_last and not embeds)
-        weights += inventory.depths * bool(depths)
+        if embeds:
+            weights += inventory.embedding
+        if is_last:
+            weights += inventory.head if embeds else inventory.head + inventory.tied
+        if depths:
+            weights += inventory.depths
         held = (round(sum(part)) for part in zip(*map(self._bytes, weights), strict=True))
         peak = max(self._moments(rank, chunks, depths))
         return Stage(sum(map(len, chunks)), *held, activations=round(peak))  # type: ignore[misc]
@@ -98,14 +102,16 @@ class Job:
         return weights * element, gradients * gradient, states * self._state_bytes(gradient)
 
     def _state_bytes(self, gradient: int) -> float:
-        args, is_half = self.args, self.sizes.element < FLOAT
-        moments = [args.exp_avg_dtype, args.exp_avg_sq_dtype][
-            : 2 if args.optimizer == "adam" else 1
-        ]
-        size = sum(_BYTES[dtype] for dtype in moments + [args.main_params_dtype] * is_half)
-        size += FLOAT * (gradient < FLOAT and not args.use_precision_aware_optimizer)
+        args = self.args
+        size = _BYTES[args.exp_avg_dtype]
+        if args.optimizer == "adam":
+            size += _BYTES[args.exp_avg_sq_dtype]
+        if self.sizes.element < FLOAT:
+            size += _BYTES[args.main_params_dtype]
+        if gradient < FLOAT and not args.use_precision_aware_optimizer:
+            size += FLOAT  # The optimizer's own copy of the gradient.
         kept = 1 - args.optimizer_offload_fraction if args.optimizer_cpu_offload else 1
-        return size * kept + FLOAT * bool(args.ema_decay)
+        return size * kept + self.more_state
 
     def _moments(self, rank: int, chunks: list[list[int]], depths: int) -> Iterator[float]:
         """The activations at each moment that can be the worst."""

@@ -4,28 +4,31 @@ import dataclasses
 import io
 import itertools
 import shlex
-from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from megatron.training.argument_utils import ArgumentGroupFactory, tokenizer_config_from_args
+from megatron.training.argument_utils import tokenizer_config_from_args
+from megatron.training.config import PretrainConfigContainer
 from megatron.training.theoretical_memory_usage import report_theoretical_memory
 from megatron.training.training import num_floating_point_operations
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import Options, mtp_has_own_tables
-from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.options import Options, option
+from megatron_ext.arguments.parser import as_sub_command
+from megatron_ext.arguments.parsing import read_command, take_own_options
+from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.arguments.settings import TYPED
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.preflight.cluster import judge, outside_any_job, rewritten
+from megatron_ext.job.vocabulary import padded_rows
+from megatron_ext.preflight.cluster import outside_any_job, rewritten, validate_for_cluster
 from megatron_ext.preflight.planning import search
 from megatron_ext.preflight.planning.activations import Activations
 from megatron_ext.preflight.planning.inventory import take_inventory
-from megatron_ext.preflight.planning.memory import Job
-from megatron_ext.rules.values import DATA_SOURCES, not_positive
+from megatron_ext.preflight.planning.memory import PlannedJob
+from megatron_ext.rules.values import DATA_SOURCES
 
 GB = 2**30
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's gaps.
@@ -38,7 +41,7 @@ _MOST_TRIED = 60
 class PlanOptions(Options):
     """The flags of plan itself. --world-size gives the size of the job."""
 
-    gpu_memory_gb: float = 80
+    gpu_memory_gb: float = option(80, above=0)
     """The memory of one GPU, in units of 2^30 bytes."""
 
     json: bool = False
@@ -47,53 +50,43 @@ class PlanOptions(Options):
     search: bool = False
     """Rank the layouts, micro-batches and recomputations that fit."""
 
-    search_results: int = 5
+    search_results: int = option(5, above=0)
     """How many of them to show."""
 
-    gpus_per_node: int = 8
+    gpus_per_node: int = option(8, above=0)
     """For --search, as are --peak-tflops (by default an H100's) and the next two."""
 
-    node_bandwidth_gb: float = 300
+    node_bandwidth_gb: float = option(300, above=0)
     """What one GPU can send each second within its node."""
 
-    network_bandwidth_gb: float = 50
-    """Likewise between nodes."""
-
-
-def _add_options(parser: ArgumentParser) -> ArgumentParser:
-    parser.prog, parser.description = "megatron-ext plan", __doc__
-    ArgumentGroupFactory(PlanOptions).build_group(parser, "plan")
-    return parser
+    network_bandwidth_gb: float = option(50, above=0)
+    """What one GPU can send each second to another node."""
 
 
 def _read(argv: Sequence[str]) -> tuple[Command, PlanOptions]:
-    """What only training needs can be left out."""
-    args = read_command(argv, _add_options).args
-    in_samples = args.lr_decay_samples or args.lr_warmup_samples or args.lr_wsd_decay_samples
-    length = "--train-samples=1000000000000" if in_samples else "--train-iters=1000000000"
-    stand_ins = {
-        "--mock-data": [*DATA_SOURCES, "retro_project_dir"],
-        "--lr=1": ["lr"],
-        length: ["train_iters", "train_samples", "train_epochs"],
-        "--tokenizer-type=NullTokenizer": [
-            "tokenizer_type",
-            "use_checkpoint_args",
-            "retro_project_dir",
-        ],
-    }
-    more = [word for word, dests in stand_ins.items() if not any(getattr(args, d) for d in dests)]
-    if "--tokenizer-type=NullTokenizer" in more and args.padded_vocab_size and not args.vocab_size:
-        more.append(f"--vocab-size={args.padded_vocab_size}")
-    command = read_command([*argv, *more], _add_options)
-    options = PlanOptions.from_args(command.args)
-    numbers = "gpu_memory_gb search_results gpus_per_node node_bandwidth_gb network_bandwidth_gb"
-    command.problems += not_positive(command, *numbers.split())
-    for dest in vars(options):
-        command.settings.pop(dest, None)
-    judge(command, skip_files=True, reads_architecture=True)
-    if command.problems:
-        raise UsageError(*command.problems)
-    return command, options
+    provider = as_sub_command("plan", __doc__, PlanOptions)
+    stand_ins = list(_stand_ins(read_command(argv, provider)))
+    command = read_command([*argv, *stand_ins], provider)
+    command.is_only_planned = True
+    return command, take_own_options(command, PlanOptions)
+
+
+def _stand_ins(command: Command) -> Iterator[str]:
+    """For the flags that only training needs, so that they can be left out."""
+    args = command.args
+    if not args.lr:
+        yield "--lr=1"
+    if not (args.train_iters or args.train_samples or args.train_epochs):
+        in_samples = args.lr_decay_samples or args.lr_warmup_samples or args.lr_wsd_decay_samples
+        yield "--train-samples=1000000000000" if in_samples else "--train-iters=1000000000"
+    if not command.task.needs_data_path():  # Such a task brings its own data and tokenizer.
+        return
+    if not any(getattr(args, dest) for dest in DATA_SOURCES):
+        yield "--mock-data"
+    if not (args.tokenizer_type or args.use_checkpoint_args):
+        yield "--tokenizer-type=NullTokenizer"
+        if args.padded_vocab_size and not args.vocab_size:
+            yield f"--vocab-size={args.padded_vocab_size}"
 
 
 def _vocabulary(command: Command) -> tuple[int, int]:
@@ -108,18 +101,23 @@ def _vocabulary(command: Command) -> tuple[int, int]:
         tokens = size or build_tokenizer(tokenizer_config_from_args(args)).vocab_size
     except UsageError as error:
         raise UsageError(*error.problems, "--vocab-size plans without the tokenizer.") from error
-    multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
     tokens += args.extra_vocab_size
-    return tokens, -(-tokens // multiple) * multiple if args.pad_vocab_size else tokens
+    return tokens, padded_rows(args, tokens, args.tensor_model_parallel_size)
 
 
 def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
     with outside_any_job():
         command, options = _read(argv)
-        args, final, (tokens, rows) = command.args, command.final, _vocabulary(command)
-        final.model.vocab_size, final.model.should_pad_vocab = rows, False
+        configs = validate_for_cluster(command, skip_files=True).configs
+        if command.problems or configs is None:
+            raise UsageError(*command.problems)
+        args = command.args
+        final = configs.final
+        tokens, rows = _vocabulary(command)
+        final.model.vocab_size = rows
+        final.model.should_pad_vocab = False
         args.global_batch_size = final.train.global_batch_size
-        job = _job(command, rows)
+        job = _job(command, final, rows)
         flops = num_floating_point_operations(
             final.model, args.global_batch_size, sequence_length=args.seq_length
         )
@@ -130,7 +128,7 @@ def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
             "world_size": args.world_size,
             "usable_bytes": round(options.gpu_memory_gb * GB * USABLE_SHARE),
             "kernels": args.transformer_impl,
-            "upstream_bytes": _upstreams_estimate(command, job),
+            "upstream_bytes": _upstreams_estimate(final, job),
             "memory": {},
             "notices": [*command.notices, *_left_out(command)],
         }
@@ -149,10 +147,10 @@ def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
     return result, options
 
 
-def _job(command: Command, rows: int) -> Job:
+def _job(command: Command, final: PretrainConfigContainer, rows: int) -> PlannedJob:
     args = command.args
     sizes = Activations(
-        command.final.model.transformer,
+        final.model.transformer,
         batch=args.micro_batch_size,
         length=args.seq_length,
         vocabulary=rows,
@@ -161,10 +159,11 @@ def _job(command: Command, rows: int) -> Job:
         is_compiled=args.compile,
         device=args.device,
     )
-    return Job(args, take_inventory(command, rows), sizes)
+    more_state = sum(feature.bytes_per_trained_weight() for feature in command.active)
+    return PlannedJob(args, take_inventory(command, rows), sizes, more_state)
 
 
-def _counts(job: Job, padding_rows: int) -> dict[str, Any]:
+def _counts(job: PlannedJob, padding_rows: int) -> dict[str, Any]:
     args, weights = job.args, job.inventory.all
     total, experts = sum(w.size for w in weights), sum(w.size for w in weights if w.is_expert)
     used = experts * args.moe_router_topk // (args.num_experts or 1)
@@ -179,11 +178,11 @@ def _counts(job: Job, padding_rows: int) -> dict[str, Any]:
     }
 
 
-def _upstreams_estimate(command: Command, job: Job) -> int | None:
+def _upstreams_estimate(final: PretrainConfigContainer, job: PlannedJob) -> int | None:
     try:
         with redirect_stdout(io.StringIO()):
             *_, megabytes = report_theoretical_memory(
-                command.final,
+                final,
                 sequence_length=job.sizes.length,
                 micro_batch_size=job.sizes.batch,
                 data_parallel_size=job.replicas,
@@ -196,20 +195,21 @@ def _upstreams_estimate(command: Command, job: Job) -> int | None:
 
 
 def _left_out(command: Command) -> Iterator[str]:
-    dests = """
+    unplanned = """
         fp8 fp4 cuda_graph_impl fine_grained_activation_offloading cpu_offloading_num_layers
-        retro_add_retriever lora_rank use_megatron_fsdp use_torch_fsdp2 logits_load_directory
-        overlap_moe_expert_parallel_comm moe_expert_capacity_factor
-        tensor_parallel_num_weight_shards
+        use_megatron_fsdp use_torch_fsdp2 overlap_moe_expert_parallel_comm
+        moe_expert_capacity_factor tensor_parallel_num_weight_shards
     """
-    if flags := [command.flag(dest) for dest in dests.split() if command.changed(dest)]:
+    dests = unplanned.split()
+    dests += [feature.switch for feature in command.active if feature.has_own_activations]
+    if flags := [command.flag(dest) for dest in dests if command.changed(dest)]:
         yield f"the activations and buffers are planned without the effect of {', '.join(flags)}."
     if command.args.optimizer not in ("adam", "sgd"):
         yield f"the state of {command.spell('optimizer')} is planned as one moment a weight."
 
 
 def _valid_layouts(
-    command: Command, job: Job, flops: float, options: PlanOptions
+    command: Command, job: PlannedJob, flops: float, options: PlanOptions
 ) -> Iterator[dict[str, Any]]:
     """Each has passed the same check as any command."""
     args = command.args
@@ -223,7 +223,8 @@ def _valid_layouts(
     kept = {"world_size": args.world_size, "global_batch_size": args.global_batch_size}
     for layout in itertools.islice(search.layouts(job, flops, cluster), _MOST_TRIED):
         candidate = read_command(rewritten(command, layout.changes | kept))
-        judge(candidate, skip_files=True)
+        candidate.is_only_planned = True
+        validate_for_cluster(candidate, skip_files=True)
         if candidate.problems:
             continue
         changes = {

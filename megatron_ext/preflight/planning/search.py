@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.features.retro.config import changed
 from megatron_ext.models.layers import has_experts
-from megatron_ext.preflight.cluster import PIPELINE_SHAPES
-from megatron_ext.preflight.planning.memory import Job
+from megatron_ext.preflight.planning.memory import PlannedJob
+from megatron_ext.rules.layout import PIPELINE_SHAPES
+from megatron_ext.toolkit.configs import changed
 
 _BEST_EFFICIENCY = 0.6
 _TOKENS_AT_HALF_EFFICIENCY = 1024
@@ -57,7 +57,7 @@ def _ends(layers: int, stages: int) -> tuple[int | None, int | None] | None:
     return (rest - rest // 2, rest // 2) if rest >= 2 else None
 
 
-def _choices(job: Job, cluster: Cluster) -> Iterator[dict[str, Any]]:
+def _choices(job: PlannedJob, cluster: Cluster) -> Iterator[dict[str, Any]]:
     config, world, length = job.config, job.args.world_size, job.sizes.length
     heads = config.num_query_groups, config.ffn_hidden_size, job.sizes.vocabulary, length
     for tensor in _powers_of_two(world, cluster.gpus_per_node, *heads):
@@ -82,7 +82,7 @@ def _choices(job: Job, cluster: Cluster) -> Iterator[dict[str, Any]]:
                 }
 
 
-def _in_layout(job: Job, choice: dict[str, Any]) -> Job:
+def _in_layout(job: PlannedJob, choice: dict[str, Any]) -> PlannedJob:
     config = changed(
         job.config,
         **choice,
@@ -94,7 +94,7 @@ def _in_layout(job: Job, choice: dict[str, Any]) -> Job:
     return dataclasses.replace(job, sizes=sizes)
 
 
-def step_seconds(job: Job, flops: float, cluster: Cluster) -> float:
+def step_seconds(job: PlannedJob, flops: float, cluster: Cluster) -> float:
     """docs/planning.md states this model."""
     config, sizes, world = job.config, job.sizes, job.args.world_size
     tensor, stages = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
@@ -122,7 +122,7 @@ def step_seconds(job: Job, flops: float, cluster: Cluster) -> float:
     return (compute + exchange) * _imbalance(job) * (1 + bubble) + reduction
 
 
-def _imbalance(job: Job) -> float:
+def _imbalance(job: PlannedJob) -> float:
     """The work of the busiest stage, over the mean. The output layer counts as some layers."""
     config, stages = job.config, job.config.pipeline_model_parallel_size
     used = config.moe_router_topk / (config.num_moe_experts or 1)
@@ -133,7 +133,7 @@ def _imbalance(job: Job) -> float:
     return max(usual, last + head) * stages / (config.num_layers + head)
 
 
-def layouts(job: Job, flops: float, cluster: Cluster) -> Iterator[Layout]:
+def layouts(job: PlannedJob, flops: float, cluster: Cluster) -> Iterator[Layout]:
     """The fastest first. Memory is worked out only as far as the caller reads."""
     plain = dict.fromkeys([*PIPELINE_SHAPES.split(), *_RECOMPUTE])
     ways: list[dict[str, Any]] = [{}, _FULL]

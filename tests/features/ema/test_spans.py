@@ -29,9 +29,9 @@ def saved_elements(flags):
     """How many numbers this rank hands to a save of the average, and how many its model has."""
     from unittest import mock
 
-    from megatron_ext.features.ema.average import EMA
+    from megatron_ext.features.ema.average import Averager
 
-    counts, state_dict = {}, EMA.state_dict
+    counts, state_dict = {}, Averager.state_dict
 
     def counting(self):
         state = state_dict(self)
@@ -46,7 +46,7 @@ def saved_elements(flags):
         def on_train_start(self, context):
             counts["all"] = sum(each.numel() for each in context.model[0].parameters())
 
-    with mock.patch.object(EMA, "state_dict", counting):
+    with mock.patch.object(Averager, "state_dict", counting):
         train(flags, callbacks=[Witness()])
     return counts
 

@@ -148,3 +148,17 @@ def test_a_linear_that_contains_its_norm(imported, corpus):
 def test_mistakes(flags, expected, imported, corpus, refusal):
     flags = flags.format(base=imported("gpt2")[1])
     assert expected in refusal(f"train {TUNING} --data-path {corpus} {LORA} {flags}")
+
+
+def test_an_adapter_turns_lora_on_for_plan_and_check(imported, tmp_path):
+    from megatron_ext.preflight.planning.plan import plan
+    from tests.harness.checking import judged
+
+    source, base = imported("llama")
+    theirs = peft.get_peft_model(load(source), peft.LoraConfig(r=3, target_modules=["q_proj"]))
+    theirs.save_pretrained(tmp_path)
+    planned, _ = plan(f"{TUNING} --pretrained-checkpoint {base} --lora-load {tmp_path}".split())
+    assert planned["trained_parameters"] == theirs.get_nb_trainable_parameters()[0]
+    unread = judged("--pretrained-checkpoint x --lora-load elsewhere --use-megatron-fsdp")
+    assert "--lora-rank does not support --use-megatron-fsdp." in unread.errors
+    assert any("rank of 8 stands in" in notice for notice in unread.notices)

@@ -8,10 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ext.arguments.tuning_options import TableOptions
 from megatron_ext.cli import main
 from megatron_ext.convert.torch_dist import CheckpointReader
 from megatron_ext.errors import UsageError
+from megatron_ext.features.ptuning.options import TableOptions
 from megatron_ext.features.ptuning.prediction import classifier_of
 from megatron_ext.features.ptuning.report import measure
 from megatron_ext.features.ptuning.rows import Classes, Row, read_rows
@@ -207,3 +207,32 @@ def test_limits_on_rows_and_the_shape_of_the_encoder(layers, dropout, imported, 
     names = CheckpointReader(tmp_path / "run/iter_0000003").shapes
     directions = [name for name in names if ".lstm.weight_ih_" in name]
     assert len(directions) == 2 * layers
+
+
+def test_it_is_checked_planned_and_rehearsed_like_any_task(imported, task, tmp_path):
+    from megatron_ext.preflight.check import check
+    from megatron_ext.preflight.planning.plan import plan
+    from megatron_ext.preflight.rehearse import rehearse
+
+    source, base = imported("gpt2")
+    model = f"--task ptune --load {base}"
+    flags = f"{model} {task} --save {tmp_path}/out"
+    assert check(flags.split()).errors == []
+    assert "unknown label" in check(f"{flags} --classes 5=a 6=b".split()).errors[0]
+
+    width = transformers.AutoConfig.from_pretrained(source).hidden_size
+    lstm = torch.nn.LSTM(width, width // 2, 2, bidirectional=True)
+    encoder = 6 * width + sum(each.numel() for each in lstm.parameters()) + 2 * (width + 1) * width
+    assert plan(model.split())[0]["trained_parameters"] == encoder
+
+    report, _ = rehearse(flags.split())
+    assert report.failure is None and report.done == ["base", "train and save", "resume"]
+    assert not any(tmp_path.iterdir())
+
+
+def test_its_recipe_and_its_saved_config_name_the_task(imported, task, tmp_path, capsys):
+    start = f"--load {imported('gpt2')[1]} --dist-url {dist_url()}"
+    main(f"train --config ptune-sentiment {start} {task} --save {tmp_path}/a".split())
+    main(f"train --config {tmp_path}/a/config.yaml {start} --save {tmp_path}/b".split())
+    assert losses_in(tmp_path / "a/metrics.jsonl") == losses_in(tmp_path / "b/metrics.jsonl") != {}
+    assert capsys.readouterr().out.count("%): two hours") == 2

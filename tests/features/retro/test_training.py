@@ -210,7 +210,7 @@ def test_only_the_encoders_rotary_sees_the_order_within_a_neighbor(flag, matters
 
     @torch.no_grad()
     def again_in_reverse(model, inputs, options, losses):
-        backwards = options | {"context_input_ids": options["context_input_ids"].flip(1)}
+        backwards = options | {"neighbor_tokens": options["neighbor_tokens"].flip(-1)}
         differences.append(float((model.forward(*inputs, **backwards) - losses).abs().max()))
 
     class Comparison(Callback):

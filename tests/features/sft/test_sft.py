@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from megatron_ext.chat.conversations import Example, _messages
 from megatron_ext.chat.packing import PackedSamples, truncated
-from megatron_ext.data.cycling import Epochs
 from megatron_ext.features.sft.rouge import rouge
 from megatron_ext.files.metrics import read_metrics, series
+from megatron_ext.toolkit.cycling import Epochs
 from tests.harness.checking import judged
 from tests.harness.runs import largest_difference
 from tests.harness.tuning import TUNING, tune
@@ -159,3 +159,26 @@ def test_the_check_counts_long_rows_and_names_bad_ones(imported, chats, tmp_path
     (tmp_path / "asks").write_text("{{ messages[0].content }}")
     errors = judged(f"{chats} --chat-template {tmp_path}/asks --train-iters 1", base).errors
     assert "line 1: the chat template writes no answer" in errors[0]
+
+
+def test_epochs_with_the_other_spelling_of_the_length(imported, chats):
+    sizes = "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --max-position-embeddings 64"
+    tokenizer = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {imported('llama')[0]}"
+    flags = (
+        f"{chats} {sizes} {tokenizer} --micro-batch-size 1 --lr 1 --split 1,0,0 --no-sft-packing"
+    )
+    findings = judged("--encoder-seq-length 64 --train-epochs 3", base=flags)
+    assert findings.errors == [] and "3 epochs are 12 samples." in findings.notices
+
+
+def test_a_rehearsal_generates_answers(imported, chats):
+    from megatron_ext.preflight.rehearse import rehearse
+
+    # Without them, there would be no such metric to keep checkpoints by.
+    flags = f"""
+        {TUNING} {chats} --pretrained-checkpoint {imported("llama")[1]} --lora-rank 4 --split 1,1,0
+        --predict-with-generate --eval-iters 1 --eval-interval 1 --save out --save-interval 1
+        --keep-best-checkpoints 1 --validation-metric rouge-l --validation-goal max
+    """
+    report, _ = rehearse(flags.split())
+    assert report.failure is None and report.done == ["base", "train and save", "resume"]

@@ -100,9 +100,6 @@ class BuildRanks:
         self.wait()
 
 
-Team = BuildRanks  # The name that command.py imports.
-
-
 def _require_same(path: Path, arrays: Arrays) -> None:
     for name, expected in arrays.items():
         found = read_array(path, name)

@@ -26,7 +26,7 @@ from megatron_ext.features.retro.store.database import (
 )
 from megatron_ext.features.retro.store.embedder import Embedder
 from megatron_ext.features.retro.store.index import IndexBuild, new_index
-from megatron_ext.features.retro.store.inputs import Inputs
+from megatron_ext.features.retro.store.inputs import BuildInputs
 from megatron_ext.features.retro.store.neighbors import find_neighbors
 from megatron_ext.features.retro.store.options import IndexOptions
 from megatron_ext.features.retro.store.samples import build_samples
@@ -47,7 +47,7 @@ class Outcome:
 
 
 def build(
-    inputs: Inputs,
+    inputs: BuildInputs,
     options: IndexOptions,
     stages: Collection[str],
     ranks: BuildRanks,

@@ -9,32 +9,25 @@ from datetime import timedelta
 import torch
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import LaunchOptions
 from megatron_ext.arguments.parser import borrow_arguments, build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.settings import split_words
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.errors import UsageError, print_notices, require
-from megatron_ext.features.retro.store.blocks import Team
+from megatron_ext.features.retro.store.blocks import BuildRanks
 from megatron_ext.features.retro.store.build import STAGES, Outcome, build
 from megatron_ext.features.retro.store.index import RECALL_DEPTH
-from megatron_ext.features.retro.store.inputs import Inputs
+from megatron_ext.features.retro.store.inputs import BuildInputs
 from megatron_ext.features.retro.store.options import IndexOptions, ProjectOptions
 from megatron_ext.files.atomic import unwritable
 from megatron_ext.launch import host
 from megatron_ext.launch.ranks import fill_in_ranks, processes_on_this_node
 from megatron_ext.launch.rendezvous import meet
 from megatron_ext.progress import progress_bar
-from megatron_ext.rules.values import malformed_split, not_positive
+from megatron_ext.rules.values import malformed_split
 
 _LAUNCH = ("device", "rank", "world_size", "local_rank", "dist_url")
 _TASKS = {"build": STAGES, "index-build": STAGES[1:3]} | {stage: (stage,) for stage in STAGES}
-_POSITIVE = """
-    retro_block_size retro_doc_block_size seq_length chunk_length seed train_samples vocab_size
-    global_batch_size eval_interval retro_bert_batch_size retro_bert_max_chunk_length
-    retro_index_ntrain retro_query_ef_search retro_query_nprobe retro_query_num_neighbors_save
-"""
-_SHARES = "retro_task_validate retro_index_train_load_fraction retro_index_add_load_fraction"
 # Ranks wait this long for each other, since one of them may be training a large index.
 _PATIENCE = timedelta(days=7)
 
@@ -45,19 +38,19 @@ def main(argv: list[str]) -> None:
     for module in ("faiss", "h5py"):
         require(module, "retro build", "retro")
     with quiet_megatron():
-        inputs = Inputs(ProjectOptions.from_args(args), command.notices)
+        inputs = BuildInputs(ProjectOptions.from_args(args), command.notices)
         if args.rank == 0:
             print_notices(command.notices)
-        device, team, start = _device(command), _team(command), time.perf_counter()
+        device, ranks, start = _device(command), _ranks(command), time.perf_counter()
         stages = {stage for task in _tasks(command) for stage in _TASKS[task]}
         try:
-            outcome = build(inputs, IndexOptions.from_args(args), stages, team, device)
+            outcome = build(inputs, IndexOptions.from_args(args), stages, ranks, device)
         except OSError as error:
             raise UsageError(f"the build stopped: {error}. Running it again continues.") from error
     if args.rank == 0:
         idle = map(command.spell, filter(command.given, outcome.idle))
         print_notices([f"{flag} has no effect on the index {outcome.index}." for flag in idle])
-        print(*_report(outcome, team, time.perf_counter() - start), sep="\n")
+        print(*_report(outcome, ranks, time.perf_counter() - start), sep="\n")
 
 
 def _read(argv: list[str]) -> Command:
@@ -103,14 +96,8 @@ def _problems(command: Command) -> Iterator[str]:
             yield f"missing {command.flag(dest)}."
     if args.retro_project_dir and (reason := unwritable(args.retro_project_dir)):
         yield f"{command.spell('retro_project_dir')}: {reason}."
-    yield from not_positive(command, *_POSITIVE.split())
     yield from malformed_split(command)
-    for dest in filter(command.given, _SHARES.split()):
-        if not 0 < (getattr(args, dest) or 0) <= 1:
-            yield f"{command.spell(dest)} must be above 0 and at most 1."
-    if args.eval_iters < 0:
-        yield f"{command.spell('eval_iters')} must be 0 or more."
-    if args.chunk_length > 0 and args.seq_length % args.chunk_length:
+    if args.seq_length % args.chunk_length:
         yield f"{command.spell('seq_length')} is not a multiple of {command.spell('chunk_length')}."
     if args.retro_query_num_neighbors_save > args.retro_query_num_neighbors_query:
         yield "--retro-query-num-neighbors-save is above --retro-query-num-neighbors-query."
@@ -127,22 +114,23 @@ def _device(command: Command) -> torch.device:
     return torch.device("cpu")
 
 
-def _team(command: Command) -> Team:
+def _ranks(command: Command) -> BuildRanks:
     args, topics = command.args, itertools.count()
-    launch = LaunchOptions(rank=args.rank, world_size=args.world_size, dist_url=args.dist_url)
-    meeting = meet(launch, timedelta(minutes=10))
-    meeting.timeout = _PATIENCE
+    rendezvous = meet(args.rank, args.world_size, args.dist_url, timedelta(minutes=10))
+    rendezvous.timeout = _PATIENCE
 
     def wait() -> None:
-        meeting.gather(f"stage {next(topics)}", None)
+        rendezvous.gather(f"stage {next(topics)}", None)
 
-    return Team(meeting.rank, meeting.world_size, wait, progress_bar, args.retro_task_validate)
+    return BuildRanks(
+        rendezvous.rank, rendezvous.world_size, wait, progress_bar, args.retro_task_validate
+    )
 
 
-def _report(outcome: Outcome, team: Team, seconds: float) -> Iterator[str]:
+def _report(outcome: Outcome, ranks: BuildRanks, seconds: float) -> Iterator[str]:
     yield f"{outcome.chunks:,} chunks, index {outcome.index}"
-    if team.validates:
-        yield f"{team.validated} blocks came out the same again"
+    if ranks.validates:
+        yield f"{ranks.validated} blocks came out the same again"
     elif outcome.embedded:
         rate = outcome.embedded / seconds
         yield f"rank 0 embedded {outcome.embedded:,} in {seconds:.0f} s, {rate:.0f} per second"

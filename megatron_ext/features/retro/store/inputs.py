@@ -21,7 +21,7 @@ from megatron_ext.features.retro.store.options import ProjectOptions
 from megatron_ext.preprocess import inspection
 
 
-class Inputs:
+class BuildInputs:
     """Checked when it is made. Nothing is written before `gather`."""
 
     def __init__(self, options: ProjectOptions, notices: list[str]) -> None:

@@ -6,26 +6,19 @@ themselves be running under a launcher, whose variables the new ranks must not i
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterable, MutableMapping, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import IO
 
+from megatron_ext.launch.environment import GLOO_INTERFACE, keep_gloo_on_loopback
 from megatron_ext.launch.ranks import LAUNCHER_VARIABLES, TORCHRUN
-
-_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
-
-
-def keep_gloo_on_loopback(env: MutableMapping[str, str] = os.environ) -> None:
-    """Gloo would otherwise listen on the host name's address. A user's own choice stands."""
-    env.setdefault(_GLOO_INTERFACE, "lo0" if sys.platform == "darwin" else "lo")
 
 
 def make_local_rank(rank: int, world_size: int, env: MutableMapping[str, str] = os.environ) -> None:
     """Edit `env` to describe one rank of a new local job, and nothing of an enclosing job."""
-    for name in (*LAUNCHER_VARIABLES, _GLOO_INTERFACE):
+    for name in (*LAUNCHER_VARIABLES, GLOO_INTERFACE):
         env.pop(name, None)
     env[TORCHRUN.rank] = env[TORCHRUN.local_rank] = str(rank)
     env[TORCHRUN.world_size] = str(world_size)

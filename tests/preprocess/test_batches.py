@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-from megatron_ext.data.tokenizers import batch_encoding as batches
+from megatron_ext.preprocess import batch_encoding as batches
 
 PARTS = [*"  \n\n\r\t\x1c\x85\xa0\u3000\u2000\u180ea1.'s你\u0301", "<s>", "'ll", "'S", "\v"]
 ASCII = [part for part in PARTS if part.isascii() and part != "<s>"]

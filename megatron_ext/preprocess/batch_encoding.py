@@ -8,18 +8,17 @@ import itertools
 import json
 import re
 from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tokenizers
 
-from megatron_ext.data.tokenizers.base import BatchEncoder
+from megatron_ext.data.tokenizers.base import Tokenizer
+from megatron_ext.data.tokenizers.makers import LLAMA3_PATTERN, QWEN_PATTERN
 
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+BatchEncoder = Callable[[list[str]], Sequence[Sequence[int]]]
+
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
 
 # Each of the patterns cuts before a space that follows anything but white space.
 _UP_TO_A_SPACE = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s++")
@@ -27,6 +26,12 @@ _UP_TO_A_SPACE = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s++")
 # About 20 MB in each worker.
 MOST_WORDS = 2**17
 _LONGEST_WORD = 64
+
+
+def encoder_of(tokenizer: Tokenizer) -> BatchEncoder:
+    if tokenizer.fast_backend:
+        return batch_encoder(*tokenizer.fast_backend)
+    return lambda texts: [tokenizer.tokenize(text) for text in texts]
 
 
 def batch_encoder(backend: tokenizers.Tokenizer, add_specials: bool) -> BatchEncoder:

@@ -22,8 +22,3 @@ def freeze_all_but(model: Any, is_trained: Callable[[str], bool]) -> None:
 
 def _asking_for_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.requires_grad_() if torch.is_grad_enabled() else output
-
-
-def is_add_on(name: str) -> bool:
-    """Whether a parameter or checkpoint entry is an adapter's or a prompt encoder's."""
-    return ".lora_" in name or "prompt_encoder." in name

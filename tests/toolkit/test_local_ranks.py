@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from megatron_ext.launch import local
+from megatron_ext.toolkit import local_ranks as local
 
 
 def test_a_local_rank_inherits_nothing_of_an_enclosing_job():

@@ -1,0 +1,1 @@
+"""What features and sub-commands share, and a plain run does not need."""
