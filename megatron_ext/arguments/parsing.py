@@ -6,6 +6,7 @@ import os
 import shlex
 from argparse import Action, ArgumentParser
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from megatron.training.utils import setup_multi_storage_client
 
@@ -50,7 +51,8 @@ def read_command(
     args._is_global_batch_size_explicitly_specified = command.given("global_batch_size")
     if getattr(args, "disable_msc_deprecated", False):
         args.enable_msc = False
-    setup_multi_storage_client(getattr(args, "enable_msc", False))
+    with suppress(RuntimeError):  # Its package is missing, which is judged for the machine later.
+        setup_multi_storage_client(getattr(args, "enable_msc", False))
     if getattr(args, "training_task", None):
         command.restore_removed()
         for task in command.features:
@@ -161,6 +163,10 @@ def _parse(command: Command, settings: list[Setting], ignore_unknown: bool) -> N
         if action is None:
             words += setting.values
             continue
+        if action.dest == "help":
+            from megatron_ext.arguments.help import show_help
+
+            show_help(parser, setting.values)
         _note_repetition(command, action, setting)
         command.settings[action.dest] = setting
         if complaint := _wrong_count(action, setting, takes_positionals or ignore_unknown):
