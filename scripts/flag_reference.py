@@ -9,7 +9,7 @@ from megatron_ext.compat.imports import import_megatron
 HEADING = """\
 # Flags
 
-The flags that megatron_ext adds to Megatron's. `--help` lists both. This page is generated:
+The flags that megatron_ext adds to Megatron's. `--help all` lists both. This page is generated:
 `python scripts/flag_reference.py > docs/flags.md`."""
 
 
@@ -72,6 +72,7 @@ def page() -> str:
     from megatron_ext.preflight.check import CheckOptions
     from megatron_ext.preflight.planning.plan import PlanOptions
     from megatron_ext.preflight.rehearse import RehearseOptions
+    from megatron_ext.preflight.script.options import ScriptOptions
     from megatron_ext.preprocess import options as data_options
 
     lines = [HEADING]
@@ -89,6 +90,7 @@ def page() -> str:
     lines += _table("check", CheckOptions)
     lines += _table("plan", PlanOptions)
     lines += _table("rehearse", RehearseOptions)
+    lines += _table("check, plan and rehearse", ScriptOptions)
     lines += _table("ui", UIOptions)
     lines += _table("preprocess and train-tokenizer", data_options.InputOptions)
     lines += _table("preprocess", data_options.PreprocessOptions)

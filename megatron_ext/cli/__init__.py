@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import megatron_ext
 from megatron_ext import features
@@ -15,7 +16,7 @@ from megatron_ext.errors import reporting_mistakes
 _OWN_COMMANDS = {
     "train": "train a GPT with Megatron-LM's flags",
     "check": "find what is wrong with a command before it is queued",
-    "plan": "count a command's parameters, FLOPs and memory, and search for layouts that fit",
+    "plan": "count a command's parameters, memory and GPU-hours, and search for layouts that fit",
     "rehearse": "train, save and resume a toy of a cluster's command on the CPU",
     "ui": "set up, start and watch runs on a web page",
     "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
@@ -51,7 +52,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(words[:1] or ["--help"]).command
-    with reporting_mistakes():
+    with reporting_mistakes(), ExitStack() as stack:
+        if command in ("check", "plan", "rehearse"):
+            from megatron_ext.preflight.script.expansion import expanded
+
+            words[1:] = stack.enter_context(expanded(words[1:]))
         load_megatron_for([*words, "--device=cpu"] if command in _ON_THE_CPU else words)
         try:
             importlib.import_module(COMMANDS[command][0]).main(words[1:])
