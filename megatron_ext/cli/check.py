@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 from megatron_ext.errors import EXIT_CODE
 from megatron_ext.preflight.check import Findings, check
+from megatron_ext.preflight.run_size import RunSize
 
 
 def main(argv: list[str]) -> None:
@@ -26,23 +28,50 @@ def main(argv: list[str]) -> None:
 
 
 def _report(findings: Findings, stream: TextIO) -> None:
+    for error in findings.errors:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    for line in _lines(findings):
+        print(line, file=stream)
+
+
+def _lines(findings: Findings) -> Iterator[str]:
+    for notice in findings.notices:
+        yield f"note: {notice}"
+    if not findings.errors:
+        yield f"ok: no errors, at a world size of {findings.world_size}."
+    if findings.size:
+        yield ""
+        yield from _size_lines(findings.size)
+    if findings.data:
+        yield ""
+    for share in findings.data:
+        yield (
+            f"{share['split']}: {share['tokens']:,} tokens from {share['prefix']}, "
+            f"{share['epochs']:.3g} epochs of its {share['available']:,}"
+        )
+    if "--verbose" in findings.values:
+        yield ""
+        yield from _value_lines(findings)
+
+
+def _size_lines(size: RunSize) -> Iterator[str]:
+    batch = size.global_batch_size
+    step = f"{size.tokens_per_step:,} ({batch:,} samples of {size.tokens_per_step // batch:,})"
+    if size.first_global_batch_size != batch:
+        step += f", after a start with {size.first_global_batch_size:,} samples"
+    accumulation = f"{size.accumulation_steps:,} (micro-batches of {size.micro_batch_size})"
+    yield f"data-parallel size  {size.data_parallel_size:,}"
+    yield f"accumulation steps  {accumulation}"
+    yield f"tokens per step     {step}"
+    if size.total_tokens is not None:
+        yield f"total tokens        {size.total_tokens:,} ({size.steps:,} steps)"
+
+
+def _value_lines(findings: Findings) -> Iterator[str]:
     rows = {
         flag if found["value"] is True else f"{flag} {found['value']}": found["source"]
         for flag, found in findings.values.items()
     }
     width = min(60, max(map(len, rows), default=0))
     for setting, source in rows.items():
-        print(f"{setting:{width}}  {source}", file=stream)
-    for share in findings.data:
-        print(
-            f"{share['split']}: {share['tokens']:,} tokens from {share['prefix']}, "
-            f"{share['epochs']:.3g} epochs of its {share['available']:,}",
-            file=stream,
-        )
-    for notice in findings.notices:
-        print(f"note: {notice}", file=stream)
-    stream.flush()
-    for error in findings.errors:
-        print(f"error: {error}", file=sys.stderr)
-    if not findings.errors:
-        print(f"ok: no errors, at a world size of {findings.world_size}.", file=stream)
+        yield f"{setting:{width}}  {source}"

@@ -1,4 +1,7 @@
-"""Judges a command for the cluster that it is meant for, on a machine without a GPU."""
+"""Judges a command for the cluster that it is meant for, on a machine without a GPU.
+
+--verbose also lists each value, with its source.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -10,6 +13,8 @@ from megatron_ext.arguments.parsing import read_command, take_own_options
 from megatron_ext.arguments.resolved import as_command_line, as_yaml
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
+from megatron_ext.preflight.run_size import RunSize, run_size
+from megatron_ext.preflight.script.options import ScriptOptions
 
 
 @dataclass
@@ -40,16 +45,19 @@ class Findings:
     world_size: int | None = None
     command: str | None = None
     config: str | None = None
+    size: RunSize | None = None
+    """`None` if the flags have errors, or the model is in a checkpoint that was not opened."""
 
 
 def check(argv: Sequence[str]) -> Findings:
     with outside_any_job():
         try:
-            command = read_command(argv, as_sub_command("check", __doc__, CheckOptions))
+            provider = as_sub_command("check", __doc__, CheckOptions, ScriptOptions)
+            command = read_command(argv, provider)
         except UsageError as error:
             return Findings(list(error.problems))
         options = take_own_options(command, CheckOptions)
-        shares = validate_for_cluster(command, options.skip_files).shares
+        verdict = validate_for_cluster(command, options.skip_files)
     values = {
         setting.flag: {"value": " ".join(setting.values) or True, "source": setting.source}
         for setting in command.resolved
@@ -58,8 +66,9 @@ def check(argv: Sequence[str]) -> Findings:
         command.problems,
         command.notices,
         values,
-        [asdict(share) | {"epochs": share.epochs} for share in shares if share.available],
+        [asdict(share) | {"epochs": share.epochs} for share in verdict.shares if share.available],
         command.args.world_size,
         as_command_line(command),
         None if command.problems else as_yaml(command),
+        run_size(command) if verdict.configs else None,
     )
