@@ -4,11 +4,16 @@ import shlex
 import pytest
 import torch
 import transformers
+import yaml
+from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_ext.cli import main
+from megatron_ext.preflight.planning import vocabulary
 from megatron_ext.preflight.planning.plan import plan
+from megatron_ext.preflight.planning.text import plan_lines
 from scripts.checks.planned_memory import BASE, CASES, measure
 from tests.harness.checking import judged
+from tests.harness.processes import ROOT
 from tests.harness.runs import DEEPSEEK, TINY, train
 
 _SEVEN = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
@@ -16,6 +21,7 @@ _QWEN = {"hidden_size": 3584, "intermediate_size": 18944, "num_key_value_heads":
 # From the makers' config.json files. The rest is transformers' default for each family.
 ARCHITECTURES = {
     "gpt2-small": ("gpt2", {"vocab_size": 50257}),
+    "llama2-7b": ("llama", {"vocab_size": 32000}),
     "llama3-8b": ("llama", _SEVEN | {"vocab_size": 128256}),
     "mixtral-8x7b": ("mixtral", _SEVEN | {"vocab_size": 32000}),
     "qwen2.5-7b": (
@@ -29,13 +35,19 @@ def planned(flags):
     return plan(shlex.split(flags))[0]
 
 
+@pytest.fixture
+def no_tokenizer(monkeypatch):
+    monkeypatch.setattr(vocabulary, "build_tokenizer", None)
+
+
+@pytest.mark.usefixtures("no_tokenizer")
 @pytest.mark.parametrize("recipe", ARCHITECTURES)
 def test_the_count_is_transformers(recipe):
     family, sizes = ARCHITECTURES[recipe]
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(family, **sizes)
         theirs = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    found = planned(f"--config {recipe} --vocab-size {sizes['vocab_size']}")
+    found = planned(f"--config {recipe}")
     assert found["parameters"] - found["padding_parameters"] == theirs
     if family == "mixtral":
         assert round(found["active_parameters"] / 1e9, 1) == 12.9
@@ -98,3 +110,65 @@ def test_gradients_travel_at_the_speed_of_their_link(gpus_per_node, bytes_per_se
     # Each replica sends half of the fp32 gradients and half of the bf16 weights.
     expected = found["parameters"] / 2 * (4 + 2) / bytes_per_second
     assert found["layouts"][0]["seconds_per_step"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_no_recipe_needs_its_tokenizer():
+    for path in (ROOT / "megatron_ext/recipes").glob("*.yaml"):
+        recipe = yaml.safe_load(path.read_text())
+        if name := recipe.get("data", {}).get("tokenizer_model"):
+            assert name in vocabulary._TOKENS_ON_THE_HUB or "padded_vocab_size" in recipe["model"]
+
+
+@pytest.mark.parametrize("flags", ["", "--bf16 --use-distributed-optimizer", "--no-save-optim"])
+def test_the_checkpoints_size_is_that_of_the_saved_tensors(flags, tmp_path):
+    flags += " --mock-data --train-iters 1 --num-layers 1 --eval-iters 0 --num-workers 0"
+    train(flags, f"--save {tmp_path} --save-interval 1")
+    entries = FileSystemReader(tmp_path / "iter_0000001").read_metadata().state_dict_metadata
+    tensors = [each for each in entries.values() if hasattr(each, "size")]
+    saved = sum(each.size.numel() * each.properties.dtype.itemsize for each in tensors)
+    found = planned(f"{TINY} {flags} --device cpu")["checkpoint_bytes"]["total"]
+    assert found == pytest.approx(saved, rel=0.02)  # The distributed optimizer pads its buffer.
+
+
+def test_fp8_changes_the_linears_weights_inputs_and_time():
+    flags = "--config tiny --bf16 --use-distributed-optimizer --ffn-hidden-size 96"
+    config = transformers.LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=4)
+    layer = transformers.models.llama.modeling_llama.LlamaDecoderLayer(config, 0)
+    linears = sum(each.numel() for each in layer.parameters() if each.dim() == 2)
+    plain = planned(flags)
+
+    def added(more):
+        found = planned(f"{flags} --fp8-format hybrid {more}")
+        assert found["memory"]["torch"] == plain["memory"]["torch"]
+        assert found["time"]["gpu_hours"] < plain["time"]["gpu_hours"]
+        ours, base = (each["memory"]["transformer_engine"]["stages"][0] for each in (found, plain))
+        return ours["weights"] - base["weights"], ours["activations"] - base["activations"]
+
+    # Two layers, and 256 tokens. The inputs of qkv, fc1 and fc2 lose a byte; proj's gains one.
+    assert added("") == (2 * 2 * linears, 2 * 256 * (64 - 64 - 64 - 96))
+    one_layer = "--first-last-layers-bf16 --num-layers-at-end-in-bf16 0"
+    assert added(f"--fp8-param-gather --fp8-recipe tensorwise {one_layer}") == (0, -256 * 224)
+
+
+def test_gpu_hours_are_the_steps_of_all_gpus():
+    found = planned("--config tiny --world-size 2 --train-iters 7200")
+    assert found["total_tokens"] == 7200 * 16 * 64
+    assert found["time"]["gpu_hours"] == pytest.approx(2 * 2 * found["time"]["seconds_per_step"])
+    endless = planned(TINY.replace("--train-iters 5", ""))
+    assert endless["time"]["gpu_hours"] is None and "a billion tokens" in str(
+        list(plan_lines(endless))
+    )
+
+
+def test_the_search_starts_from_an_invalid_layout_too(refusal):
+    job = "--config tiny --world-size 4"
+    wrong = f"{job} --tensor-model-parallel-size 3 --micro-batch-size 5"
+    assert "--search finds others" in refusal(f"plan {wrong}")
+    found = planned(f"{wrong} --search --search-results 1")
+    (best,) = found["layouts"]
+    assert judged(f"{wrong} {best['flags']}", base="--skip-files").errors == []
+    valid = planned(f"{job} --search --search-results 1")["layouts"][0]
+    assert (best["peak"], best["gpu_hours"]) == (valid["peak"], valid["gpu_hours"])
+    assert "own layout is invalid" in str(list(plan_lines(found)))
+    for other in ("--num-attention-heads 5", "--tpyo"):
+        assert other in refusal(f"plan {wrong} --search {other}")

@@ -8,10 +8,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.core.fp8_utils import is_first_last_bf16_layer
+
 from megatron_ext.kernels.loss import tile_tokens
 from megatron_ext.models.layers import has_experts
 
 FLOAT = 4
+# The bytes of one FP8 number, with its share of the scales. Other recipes have one for a tensor.
+_FP8_WITH_SCALES = {"mxfp8": 1 + 1 / 32, "blockwise": 1 + FLOAT / 128}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,18 @@ class Activations:
     def element(self) -> int:
         """The bytes of one number."""
         return self.config.params_dtype.itemsize
+
+    @property
+    def fp8_element(self) -> float:
+        return _FP8_WITH_SCALES.get(self.config.fp8_recipe, 1)
+
+    def is_fp8(self, layer: int) -> bool:
+        is_on = self.config.fp8 and self.kernels == "transformer_engine"
+        return bool(is_on) and not is_first_last_bf16_layer(self.config, layer)
+
+    def _linear_input(self, size: float, layer: int) -> float:
+        """What a linear keeps of an input that nothing else keeps."""
+        return size / self.element * self.fp8_element if self.is_fp8(layer) else size
 
     @property
     def tokens(self) -> float:
@@ -69,13 +85,13 @@ class Activations:
         fp32_copies = 2 if self.config.normalization == "RMSNorm" else 1
         return size / self.element * FLOAT * fp32_copies
 
-    def _branch(self) -> float:
+    def _branch(self, layer: int) -> float:
         """A sublayer's norm, that norm's output, and the dropout on the sublayer's result."""
         mask = 1 / self.element if self.is_compiled or self.device == "cuda" else 1
         dropout = self.stream * mask if self.config.hidden_dropout else 0
         if self._recomputes("layernorm"):
             return self.stream + dropout
-        return self._norm(self.stream) + self.stream + dropout
+        return self._norm(self.stream) + self._linear_input(self.stream, layer) + dropout
 
     def _attention(self) -> float:
         config = self.config
@@ -128,29 +144,44 @@ class Activations:
         copies = 2.5 if self.config.attention_dropout else 1  # Dropout adds its output and a mask.
         return self._sharded(self.config.num_attention_heads * self.length) * copies
 
-    def _hidden_units(self, size: float, keeps_output: bool = True) -> float:
+    def _hidden_units(self, size: float, layer: int, keeps_output: bool = True) -> float:
         """The input and the output of an activation function whose output has this size."""
-        inputs = 2 if self.config.gated_linear_unit else 1
-        outputs = 1 if keeps_output else 0
-        return size * (inputs + outputs)
+        inputs = size * (2 if self.config.gated_linear_unit else 1)
+        if self.config.activation_func_fp8_input_store and self.kernels == "transformer_engine":
+            inputs /= self.element
+        return inputs + (self._linear_input(size, layer) if keeps_output else 0)
 
     def _mlp(self, layer: int) -> float:
         config = self.config
         if not (config.num_moe_experts and has_experts(config, layer)):
-            units = self._hidden_units(self._sharded(config.ffn_hidden_size))
+            units = self._hidden_units(self._sharded(config.ffn_hidden_size), layer)
             return 0 if self._recomputes("mlp") else units
         if self._recomputes("moe"):
             return 0
         # Taken to be spread evenly over the experts.
         routed = self._own_tokens * config.moe_router_topk * config.expert_tensor_parallel_size
         width = config.moe_ffn_hidden_size / config.expert_tensor_parallel_size
-        units = self._hidden_units(routed * width * self.element, not self._recomputes("moe_act"))
-        shared = self._hidden_units(self._sharded(config.moe_shared_expert_intermediate_size or 0))
+        keeps_output = not self._recomputes("moe_act")
+        units = self._hidden_units(routed * width * self.element, layer, keeps_output)
+        shared_width = config.moe_shared_expert_intermediate_size or 0
+        shared = self._hidden_units(self._sharded(shared_width), layer)
         router = 3 * self._own_tokens * config.num_moe_experts * FLOAT
-        return routed * config.hidden_size * self.element + units + shared + router
+        dispatched = self._linear_input(routed * config.hidden_size * self.element, layer)
+        if self.is_fp8(layer):  # The router keeps the norm's output as it is.
+            router += self.stream - (0 if shared_width else self._linear_input(self.stream, layer))
+        return dispatched + units + shared + router
+
+    def _projection(self, layer: int) -> float:
+        """Attention keeps its output. With delayed scaling, the next linear keeps it in FP8 too."""
+        config = self.config
+        if not self.is_fp8(layer) or config.fp8_recipe != "delayed":
+            return 0
+        head = config.v_head_dim if config.multi_latent_attention else config.kv_channels
+        return self._linear_input(self._sharded(config.num_attention_heads * head), layer)
 
     def layer(self, layer: int) -> float:
-        return 2 * self._branch() + self._attention() + self._mlp(layer)
+        attention = self._attention() + self._projection(layer)
+        return 2 * self._branch(layer) + attention + self._mlp(layer)
 
     def layers(self, numbers: list[int]) -> tuple[float, float]:
         """What a run of layers keeps, and what its backward pass needs on top of that."""
@@ -173,7 +204,8 @@ class Activations:
         copies = 4
         if self.is_compiled:
             copies = 2 if config.gated_linear_unit else 1
-        recomputed = self._hidden_units(units) if is_dense and self._recomputes("mlp") else 0
+        is_recomputed = is_dense and self._recomputes("mlp")
+        recomputed = self._hidden_units(units, layer) if is_recomputed else 0
         return 2 * self.stream + copies * units + recomputed
 
     @property

@@ -33,8 +33,10 @@ _LEFT_OUT = f"""
     use_torch_fsdp2 optimizer num_distributed_optimizer_instances ckpt_format overlap_param_gather
     overlap_param_gather_with_optimizer_step defer_embedding_wgrad_compute recompute_granularity
     recompute_method recompute_num_layers recompute_modules distribute_saved_activations
-    init_model_with_meta_device use_checkpoint_args layer_wise_param_layout
+    init_model_with_meta_device use_checkpoint_args layer_wise_param_layout cp_comm_type
+    hierarchical_context_parallel_sizes
 """
+_LINEAR = re.compile(r"layers\..*\.linear_\w+\.weight\d*$")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Weight:
     """By tensor parallelism."""
     is_expert: bool
     is_trained: bool
+    is_linear: bool
+    """Whether it is the matrix of one of a layer's linears, which are what FP8 applies to."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,9 @@ def take_inventory(command: Command, rows: int) -> Inventory:
     for name, parameter in _build(model, single.args).named_parameters():
         layer = re.match(r"decoder\.layers\.(\d+)", name)
         is_split = getattr(parameter, "tensor_model_parallel", False)
-        weight = Weight(parameter.numel(), is_split, ".experts." in name, parameter.requires_grad)
+        is_expert = ".experts." in name
+        is_linear = bool(_LINEAR.search(name))
+        weight = Weight(parameter.numel(), is_split, is_expert, parameter.requires_grad, is_linear)
         part = layer[1] if layer else name.split(".")[0]
         parts[part if layer or part in ("embedding", "mtp") else "head"].append(weight)
     tied = parts["embedding"][:1] if model.share_embeddings_and_output_weights else []
@@ -98,9 +104,9 @@ def take_inventory(command: Command, rows: int) -> Inventory:
 
 
 def _summed(weights: list[Weight]) -> list[Weight]:
-    sizes: dict[tuple[bool, bool, bool], int] = defaultdict(int)
+    sizes: dict[tuple[bool, bool, bool, bool], int] = defaultdict(int)
     for weight in weights:
-        sizes[weight.is_split, weight.is_expert, weight.is_trained] += weight.size
+        sizes[weight.is_split, weight.is_expert, weight.is_trained, weight.is_linear] += weight.size
     return [Weight(size, *kind) for kind, size in sizes.items()]
 
 

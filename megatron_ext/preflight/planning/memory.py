@@ -1,5 +1,6 @@
-"""The peak of tensor memory on one device of each pipeline stage."""
+"""The peak of tensor memory on one device of each pipeline stage, and a checkpoint's size."""
 
+import math
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -72,9 +73,38 @@ class PlannedJob:
             weights += inventory.head if embeds else inventory.head + inventory.tied
         if depths:
             weights += inventory.depths
-        held = (round(sum(part)) for part in zip(*map(self._bytes, weights), strict=True))
+        parts = zip(*map(self._bytes, weights), strict=True)
+        own, gradients, optimizer = map(math.fsum, parts)
+        own += sum(self._fp8_bytes(inventory.layers[n], n) for chunk in chunks for n in chunk)
+        if depths:
+            own += self._fp8_bytes(inventory.depths, -1)
         peak = max(self._moments(rank, chunks, depths))
-        return Stage(sum(map(len, chunks)), *held, activations=round(peak))  # type: ignore[misc]
+        return Stage(sum(map(len, chunks)), *map(round, (own, gradients, optimizer, peak)))
+
+    def _fp8_bytes(self, weights: list[Weight], layer: int) -> float:
+        """What FP8 adds to a layer's weights: each matrix by rows, and by columns for backward."""
+        if not self.sizes.is_fp8(layer):
+            return 0
+        element = self.sizes.element
+        held = sum(self._bytes(weight)[0] for weight in weights if weight.is_linear) / element
+        copies = 2 * self.sizes.fp8_element
+        if self.args.fp8_param_gather:  # Then they replace the matrix.
+            return held * (copies - element)
+        return held * copies
+
+    def checkpoint_bytes(self, has_frozen_weights: bool) -> dict[str, int]:
+        """Of one saved step, in which each weight stands once, whatever the layout."""
+        args, element = self.args, self.sizes.element
+        trained = sum(weight.size for weight in self.inventory.all if weight.is_trained)
+        saved = sum(weight.size for weight in self.inventory.all) if has_frozen_weights else trained
+        state = FLOAT * (2 if args.optimizer == "adam" else 1)
+        if element < FLOAT or args.use_distributed_optimizer:
+            state += FLOAT  # The optimizer's own copy of the weight.
+        if args.no_save_optim:
+            state = 0
+        optimizer = round(trained * (state + self.more_state))
+        weights = saved * element
+        return {"weights": weights, "optimizer": optimizer, "total": weights + optimizer}
 
     def share(self, weight: Weight) -> tuple[float, float]:
         """The elements that one rank has of a weight, and the ranks that have the same ones."""

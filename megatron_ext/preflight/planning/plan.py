@@ -1,40 +1,40 @@
-"""Count a command's parameters, FLOPs and memory, on a machine without a GPU."""
+"""Count a command's parameters, FLOPs, memory and GPU-hours, on a machine without a GPU."""
 
 import dataclasses
 import io
 import itertools
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from megatron.training.argument_utils import tokenizer_config_from_args
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.theoretical_memory_usage import report_theoretical_memory
 from megatron.training.training import num_floating_point_operations
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.options import Options, option
+from megatron_ext.arguments.options import Options, flag_of, option
 from megatron_ext.arguments.parser import as_sub_command
 from megatron_ext.arguments.parsing import read_command, take_own_options
 from megatron_ext.arguments.run_options import mtp_has_own_tables
-from megatron_ext.arguments.settings import TYPED
-from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.job.vocabulary import padded_rows
-from megatron_ext.preflight.cluster import outside_any_job, rewritten, validate_for_cluster
+from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from megatron_ext.preflight.planning import search
 from megatron_ext.preflight.planning.activations import Activations
 from megatron_ext.preflight.planning.inventory import take_inventory
+from megatron_ext.preflight.planning.layouts import on_one_gpu, valid_layouts
 from megatron_ext.preflight.planning.memory import PlannedJob
+from megatron_ext.preflight.planning.vocabulary import vocabulary
+from megatron_ext.preflight.run_size import run_size
+from megatron_ext.preflight.script.options import ScriptOptions
 from megatron_ext.rules.values import DATA_SOURCES
+from megatron_ext.toolkit.adapters import freezes_base
 
 GB = 2**30
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's gaps.
 USABLE_SHARE = 0.9
 _H100_TFLOPS = 989
-_MOST_TRIED = 60
+_ANY_LENGTH = {"train_samples": 10**12, "train_iters": 10**9}
 
 
 @dataclass
@@ -48,13 +48,15 @@ class PlanOptions(Options):
     """Print the plan as one JSON object."""
 
     search: bool = False
-    """Rank the layouts, micro-batches and recomputations that fit."""
+    """Rank the layouts, micro-batches and recomputations that fit. The command's own layout need
+    not be valid."""
 
     search_results: int = option(5, above=0)
     """How many of them to show."""
 
     gpus_per_node: int = option(8, above=0)
-    """For --search, as are --peak-tflops (by default an H100's) and the next two."""
+    """For step times and GPU-hours, as are --peak-tflops (by default an H100's) and the next
+    two."""
 
     node_bandwidth_gb: float = option(300, above=0)
     """What one GPU can send each second within its node."""
@@ -64,7 +66,7 @@ class PlanOptions(Options):
 
 
 def _read(argv: Sequence[str]) -> tuple[Command, PlanOptions]:
-    provider = as_sub_command("plan", __doc__, PlanOptions)
+    provider = as_sub_command("plan", __doc__, PlanOptions, ScriptOptions)
     stand_ins = list(_stand_ins(read_command(argv, provider)))
     command = read_command([*argv, *stand_ins], provider)
     command.is_only_planned = True
@@ -78,7 +80,8 @@ def _stand_ins(command: Command) -> Iterator[str]:
         yield "--lr=1"
     if not (args.train_iters or args.train_samples or args.train_epochs):
         in_samples = args.lr_decay_samples or args.lr_warmup_samples or args.lr_wsd_decay_samples
-        yield "--train-samples=1000000000000" if in_samples else "--train-iters=1000000000"
+        dest = "train_samples" if in_samples else "train_iters"
+        yield f"{flag_of(dest)}={_ANY_LENGTH[dest]}"
     if not command.task.needs_data_path():  # Such a task brings its own data and tokenizer.
         return
     if not any(getattr(args, dest) for dest in DATA_SOURCES):
@@ -89,62 +92,108 @@ def _stand_ins(command: Command) -> Iterator[str]:
             yield f"--vocab-size={args.padded_vocab_size}"
 
 
-def _vocabulary(command: Command) -> tuple[int, int]:
-    """The tokens, and the embedding's rows."""
-    args = command.args
-    if command.given("padded_vocab_size"):
-        return args.vocab_size or args.padded_vocab_size, args.padded_vocab_size
-    typed = {dest for dest, setting in command.settings.items() if setting.source == TYPED}
-    # A recipe's size is that of its own tokenizer, and not of one that is typed over it.
-    size = None if "tokenizer_type" in typed and "vocab_size" not in typed else args.vocab_size
-    try:
-        tokens = size or build_tokenizer(tokenizer_config_from_args(args)).vocab_size
-    except UsageError as error:
-        raise UsageError(*error.problems, "--vocab-size plans without the tokenizer.") from error
-    tokens += args.extra_vocab_size
-    return tokens, padded_rows(args, tokens, args.tensor_model_parallel_size)
-
-
 def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
     with outside_any_job():
-        command, options = _read(argv)
-        configs = validate_for_cluster(command, skip_files=True).configs
-        if command.problems or configs is None:
-            raise UsageError(*command.problems)
+        given, options = _read(argv)
+        command, final = _plannable(given, options)
         args = command.args
-        final = configs.final
-        tokens, rows = _vocabulary(command)
+        size = run_size(command)
+        args.global_batch_size = size.global_batch_size
+        args.world_size = given.args.world_size
+        tokens, rows = vocabulary(command)
         final.model.vocab_size = rows
         final.model.should_pad_vocab = False
-        args.global_batch_size = final.train.global_batch_size
         job = _job(command, final, rows)
         flops = num_floating_point_operations(
             final.model, args.global_batch_size, sequence_length=args.seq_length
         )
+        cluster = _cluster(command, options)
         result: dict[str, Any] = _counts(job, rows - tokens) | {
             "vocabulary_rows": rows,
             "flops_per_step": flops,
             "flops_per_token": flops / args.global_batch_size / args.seq_length,
+            "checkpoint_bytes": job.checkpoint_bytes(has_frozen_weights=not freezes_base(command)),
+            "total_tokens": size.total_tokens if _has_length(command) else None,
             "world_size": args.world_size,
-            "usable_bytes": round(options.gpu_memory_gb * GB * USABLE_SHARE),
+            "usable_bytes": round(cluster.usable_bytes),
             "kernels": args.transformer_impl,
-            "upstream_bytes": _upstreams_estimate(final, job),
+            "fp8": bool(args.fp8),
+            "upstream_bytes": None,
             "memory": {},
-            "notices": [*command.notices, *_left_out(command)],
+            "time": None,
+            "layout_errors": list(given.problems),
+            "notices": [*given.notices, *_left_out(command)],
         }
-        for kernels in dict.fromkeys([args.transformer_impl, "transformer_engine", "torch"]):
-            sizes = dataclasses.replace(job.sizes, kernels=kernels)
-            stages = list(dataclasses.replace(job, sizes=sizes).stages())
-            peak = max(stage.total for stage in stages)
-            result["memory"][kernels] = {
-                "stages": [asdict(stage) | {"total": stage.total} for stage in stages],
-                "peak": peak,
-                "fits": peak <= result["usable_bytes"],
-            }
+        if not given.problems:
+            result["upstream_bytes"] = _upstreams_estimate(final, job)
+            result["memory"] = _memory(job, result["usable_bytes"])
+            result["time"] = _time(job, search.step_seconds(job, flops, cluster), result, cluster)
         if options.search:
-            found = _valid_layouts(command, job, flops, options)
-            result["layouts"] = list(itertools.islice(found, options.search_results))
+            found = valid_layouts(given, job, flops, cluster)
+            result["layouts"] = [
+                layout | _time(job, layout["seconds_per_step"], result, cluster)
+                for layout in itertools.islice(found, options.search_results)
+            ]
     return result, options
+
+
+def _plannable(command: Command, options: PlanOptions) -> tuple[Command, PretrainConfigContainer]:
+    """The command itself, or for a search from a layout that is invalid, the same on one GPU."""
+    is_well_formed = not command.problems
+    configs = validate_for_cluster(command, skip_files=True).configs
+    if configs and not command.problems:
+        return command, configs.final
+    alone, final = on_one_gpu(command) if is_well_formed else (command, None)
+    if final is None:
+        raise UsageError(*command.problems)
+    if not options.search:
+        raise UsageError(*command.problems, "this layout cannot be planned. --search finds others.")
+    return alone, final
+
+
+def _has_length(command: Command) -> bool:
+    return all(getattr(command.args, dest) != length for dest, length in _ANY_LENGTH.items())
+
+
+def _cluster(command: Command, options: PlanOptions) -> search.Cluster:
+    return search.Cluster(
+        options.gpu_memory_gb * GB * USABLE_SHARE,
+        options.gpus_per_node,
+        (command.args.peak_tflops or _H100_TFLOPS) * 1e12,
+        options.node_bandwidth_gb * 1e9,
+        options.network_bandwidth_gb * 1e9,
+    )
+
+
+def _memory(job: PlannedJob, usable_bytes: int) -> dict[str, Any]:
+    """By kernels, the command's own first."""
+    memory = {}
+    for kernels in dict.fromkeys([job.sizes.kernels, "transformer_engine", "torch"]):
+        sizes = dataclasses.replace(job.sizes, kernels=kernels)
+        stages = list(dataclasses.replace(job, sizes=sizes).stages())
+        peak = max(stage.total for stage in stages)
+        memory[kernels] = {
+            "stages": [asdict(stage) | {"total": stage.total} for stage in stages],
+            "peak": peak,
+            "fits": peak <= usable_bytes,
+        }
+    return memory
+
+
+def _time(
+    job: PlannedJob, seconds: float, result: dict[str, Any], cluster: search.Cluster
+) -> dict[str, Any]:
+    """What follows from a step that takes this long."""
+    gpu_seconds = seconds * job.args.world_size
+    hours_per_token = gpu_seconds / 3600 / (job.args.global_batch_size * job.args.seq_length)
+    tokens = result["total_tokens"]
+    return {
+        "seconds_per_step": seconds,
+        "gpu_hours": None if tokens is None else hours_per_token * tokens,
+        "gpu_hours_per_billion_tokens": hours_per_token * 1e9,
+        "peak_tflops": cluster.flops / 1e12,
+        "share_of_peak": result["flops_per_step"] / gpu_seconds / cluster.flops,
+    }
 
 
 def _job(command: Command, final: PretrainConfigContainer, rows: int) -> PlannedJob:
@@ -196,7 +245,8 @@ def _upstreams_estimate(final: PretrainConfigContainer, job: PlannedJob) -> int 
 
 def _left_out(command: Command) -> Iterator[str]:
     unplanned = """
-        fp8 fp4 cuda_graph_impl fine_grained_activation_offloading cpu_offloading_num_layers
+        fp4 fp8_dot_product_attention fp8_multi_head_attention fp8_output_proj
+        cuda_graph_impl fine_grained_activation_offloading cpu_offloading_num_layers
         use_megatron_fsdp use_torch_fsdp2 overlap_moe_expert_parallel_comm
         moe_expert_capacity_factor tensor_parallel_num_weight_shards
     """
@@ -206,36 +256,3 @@ def _left_out(command: Command) -> Iterator[str]:
         yield f"the activations and buffers are planned without the effect of {', '.join(flags)}."
     if command.args.optimizer not in ("adam", "sgd"):
         yield f"the state of {command.spell('optimizer')} is planned as one moment a weight."
-
-
-def _valid_layouts(
-    command: Command, job: PlannedJob, flops: float, options: PlanOptions
-) -> Iterator[dict[str, Any]]:
-    """Each has passed the same check as any command."""
-    args = command.args
-    cluster = search.Cluster(
-        options.gpu_memory_gb * GB * USABLE_SHARE,
-        options.gpus_per_node,
-        (args.peak_tflops or _H100_TFLOPS) * 1e12,
-        options.node_bandwidth_gb * 1e9,
-        options.network_bandwidth_gb * 1e9,
-    )
-    kept = {"world_size": args.world_size, "global_batch_size": args.global_batch_size}
-    for layout in itertools.islice(search.layouts(job, flops, cluster), _MOST_TRIED):
-        candidate = read_command(rewritten(command, layout.changes | kept))
-        candidate.is_only_planned = True
-        validate_for_cluster(candidate, skip_files=True)
-        if candidate.problems:
-            continue
-        changes = {
-            d: v for d, v in layout.changes.items() if v != command.default(d) or command.changed(d)
-        }
-        settings = {dest: command.setting_for(dest, value) for dest, value in changes.items()}
-        yield {
-            "flags": shlex.join(word for each in settings.values() if each for word in each.words),
-            "remove": [
-                command.flag(d) for d, each in settings.items() if not each and command.changed(d)
-            ],
-            "peak": layout.peak,
-            "seconds_per_step": layout.seconds,
-        }

@@ -14,6 +14,7 @@ from megatron_ext.toolkit.configs import changed
 
 _BEST_EFFICIENCY = 0.6
 _TOKENS_AT_HALF_EFFICIENCY = 1024
+_FP8_SPEED_UP = 2
 _MICRO_BATCHES = (1, 2, 4, 8, 16)
 _FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _RECOMPUTE = ("recompute_modules", "recompute_activations", *_FULL)
@@ -103,6 +104,7 @@ def step_seconds(job: PlannedJob, flops: float, cluster: Cluster) -> float:
     work = sizes.tokens / tensor
     efficiency = _BEST_EFFICIENCY * work / (work + _TOKENS_AT_HALF_EFFICIENCY)
     compute = flops * passes / 3 / world / cluster.flops / efficiency
+    compute *= 1 - _fp8_share(job, flops) * (1 - 1 / _FP8_SPEED_UP)
 
     whole = sizes.tokens * config.hidden_size * sizes.element
     keys = sizes.tokens * 2 * config.num_query_groups * config.kv_channels * sizes.element / tensor
@@ -120,6 +122,18 @@ def step_seconds(job: PlannedJob, flops: float, cluster: Cluster) -> float:
     gradients = sum(size * (1 - 1 / copies) for size, copies in shares) / stages
     reduction = cluster.seconds(gradients * (4 + sizes.element), world // stages)
     return (compute + exchange) * _imbalance(job) * (1 + bubble) + reduction
+
+
+def _fp8_share(job: PlannedJob, flops: float) -> float:
+    """Of a step's FLOPs. Each weight that a token meets costs 6, forward and backward."""
+    config = job.config
+    if not config.fp8:
+        return 0
+    used = config.moe_router_topk / (config.num_moe_experts or 1)
+    layers = (layer for n, layer in enumerate(job.inventory.layers) if job.sizes.is_fp8(n))
+    linears = [weight for layer in layers for weight in layer if weight.is_linear]
+    met = sum(weight.size * (used if weight.is_expert else 1) for weight in linears)
+    return min(1, 6 * met * job.args.global_batch_size * job.sizes.length / flops)
 
 
 def _imbalance(job: PlannedJob) -> float:
