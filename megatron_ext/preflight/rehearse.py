@@ -14,6 +14,7 @@ from megatron_ext.errors import UsageError, dests_of
 from megatron_ext.files.metrics import read_metrics, series
 from megatron_ext.preflight import rehearsal_rank
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
+from megatron_ext.preflight.script.options import ScriptOptions
 from megatron_ext.preflight.toy import SAVED_STEP, STEPS, Toy
 from megatron_ext.toolkit.local_ranks import run_ranks
 
@@ -50,7 +51,8 @@ def rehearse(argv: Sequence[str]) -> tuple[Rehearsal, RehearseOptions]:
     """A command that the cluster itself would refuse is a `UsageError`."""
     with outside_any_job(), tempfile.TemporaryDirectory(prefix="rehearsal-") as folder:
         scratch = Path(folder)
-        command = read_command(argv, as_sub_command("rehearse", __doc__, RehearseOptions))
+        provider = as_sub_command("rehearse", __doc__, RehearseOptions, ScriptOptions)
+        command = read_command(argv, provider)
         options = take_own_options(command, RehearseOptions)
         configs = validate_for_cluster(command, options.skip_files).configs
         if command.problems or configs is None:
