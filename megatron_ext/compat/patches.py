@@ -1,17 +1,14 @@
-"""Every patch to Megatron but the CPU layer's: its reason, and when a run needs it."""
+"""Every patch that a run on a GPU can have: its reason, and when the run needs it."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training.config import container
-from packaging.version import Version
 
 from megatron_ext.compat import optimizer
 from megatron_ext.compat.patch import Patch, Situation, applied, live_patches, returning
@@ -199,49 +196,7 @@ PATCHES = [
             "transformer.attention:HAVE_FUSED_QKV_QKNORM_ROPE",
         )
     ),
-    Patch(
-        "assumed-te-version",
-        "Validation compares features with the version of the installed Transformer Engine.",
-        "megatron.core.utils:get_te_version",
-        returning(Version("2.21.0")),
-        when=lambda run: run.assumes_a_cluster,
-    ),
-    *(
-        Patch(
-            "assumed-te-kernels",
-            "TransformerConfig checks that Transformer Engine's fused kernels were imported.",
-            f"megatron.core.{target}",
-            lambda kernel: kernel or NotImplemented,
-            when=lambda run: run.assumes_a_cluster,
-        )
-        for target in (
-            "models.common.embeddings.rope_utils:fused_apply_rotary_pos_emb",
-            "transformer.moe.moe_utils:fused_permute",
-            "transformer.moe.moe_utils:fused_permute_with_probs",
-            "transformer.moe.moe_utils:fused_sort_chunks_by_index",
-            "transformer.moe.moe_utils:fused_sort_chunks_by_index_with_probs",
-            "transformer.moe.moe_utils:fused_unpermute",
-        )
-    ),
 ]
-
-
-@contextmanager
-def _assumed_fused_adam() -> Iterator[None]:
-    """OptimizerConfig imports Transformer Engine's Adam, only to read its signature."""
-
-    def fused_adam(
-        master_weight_dtype: Any, exp_avg_dtype: Any, exp_avg_sq_dtype: Any, use_decoupled_grad: Any
-    ) -> None: ...
-
-    name = "transformer_engine.pytorch.optimizers"
-    stand_in: Any = SimpleNamespace(FusedAdam=fused_adam)
-    sys.modules.setdefault(name, stand_in)
-    try:
-        yield
-    finally:
-        if sys.modules[name] is stand_in:
-            del sys.modules[name]
 
 
 def given_tokenizer(tokenizer: Any) -> Patch:
@@ -287,5 +242,7 @@ def patched(run: Situation) -> Iterator[None]:
             applied(each for each in PATCHES if each.when(run) and each not in live)
         )
         if run.assumes_a_cluster:
-            stack.enter_context(_assumed_fused_adam())
+            from megatron_ext.compat.assumed import assumed_libraries
+
+            stack.enter_context(assumed_libraries())
         yield

@@ -49,6 +49,7 @@ _NEED_A_PACKAGE = {
     "ckpt_assume_constant_structure": "nvidia_resiliency_ext",  # It saves, but cannot resume.
     "enable_ft_package": "nvidia_resiliency_ext",
     "wandb_project": "wandb",
+    "enable_msc": "multistorageclient",
     "use_gigatoken": "gigatoken",
 }
 # Choices that only a GPU can run, and the CPU's counterpart.

@@ -130,6 +130,14 @@ def validation_wants_the_permutation_kernels():
     return raises(ValueError, message, small_config, moe_permute_fusion=True)
 
 
+@probes("assumed-background-writer")
+def validation_wants_the_background_writer():
+    """Saving FSDP's format in the background is refused unless this machine has the library."""
+    options = {"async_save": True, "use_persistent_ckpt_worker": True}
+    config = CheckpointConfig(ckpt_format="fsdp_dtensor", **options)
+    return raises(AssertionError, "nvidia-resiliency-ext", config.validate)
+
+
 def _warm_up(**options):
     model = GPTModelConfig(transformer=small_config(**options), vocab_size=128)
     with cpu_as_gpu(), patch.object(torch.random, "fork_rng"):  # It asks CUDA for its state.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import num_microbatches_calculator, parallel_state, rerun_state_machine
 from megatron.training import global_vars, training
 
-from megatron_ext.compat import cpu, patches
+from megatron_ext.compat import assumed, cpu, patches
 from megatron_ext.compat.optimizer import _adopt_saved_state, make_adam_resumable
 from megatron_ext.compat.patch import Patch, PatchError, applied, live_patches, returning
 from tests.compat import probes
@@ -18,6 +18,7 @@ from tests.compat import probes
 ALL_PATCHES = [
     *patches.PATCHES,
     *cpu.PATCHES,
+    *assumed.PATCHES,
     patches.given_tokenizer(None),
     patches.saving_through(None),
     patches.loading_through(None),
@@ -68,7 +69,9 @@ def test_upstream_still_needs_the_patch(name, probe):
 
 
 # The other three patches only open a seam. What cures the fault is the argument that they get.
-@pytest.mark.parametrize(("name", "probe"), probes_of([*patches.PATCHES, *cpu.PATCHES]))
+@pytest.mark.parametrize(
+    ("name", "probe"), probes_of([*patches.PATCHES, *cpu.PATCHES, *assumed.PATCHES])
+)
 def test_the_patch_removes_the_fault_that_the_probe_sees(name, probe):
     with applied(patch for patch in ALL_PATCHES if patch.name == name):
         assert not probe()
