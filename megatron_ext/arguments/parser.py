@@ -5,10 +5,12 @@ import copy
 import difflib
 import functools
 import os
+import re
 import sys
 from argparse import Action, ArgumentParser
 from collections.abc import Callable, Collection
 from dataclasses import fields
+from fractions import Fraction
 from typing import Any, NoReturn, get_type_hints
 
 from megatron.training.argument_utils import ArgumentGroupFactory
@@ -45,8 +47,21 @@ class Parser(ArgumentParser):
             self.rejected.append((action, words, _expectation(action, words, error)))
             return argparse.SUPPRESS
 
+    def _get_value(self, action: Action, arg_string: str) -> Any:
+        if action.type is int:
+            arg_string = _as_whole_number(arg_string)
+        return super()._get_value(action, arg_string)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
+
+
+def _as_whole_number(word: str) -> str:
+    """Configs write them as 500000.0 or 1e6. Any other word is left as it is."""
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", word):
+        number = Fraction(word)
+        return str(number) if number.is_integer() else word
+    return word
 
 
 def _expectation(action: Action, words: list[str], error: Exception) -> str:

@@ -3,11 +3,13 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from megatron.core.datasets import blended_megatron_dataset_config as upstream
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+from megatron.core.datasets.utils import get_blend_from_list
 
 from megatron_ext.data.corpus import Corpus, without_suffix
 from megatron_ext.errors import UsageError
@@ -51,17 +53,26 @@ def prefixes_of(dataset: GPTDatasetConfig) -> list[str]:
     return list(dict.fromkeys(prefix for prefixes, _ in blends_of(dataset) for prefix in prefixes))
 
 
+def from_words(words: list[str]) -> Blend:
+    try:
+        return get_blend_from_list(words)
+    except AssertionError:  # Only some of the places of weights hold numbers.
+        return words, None
+
+
 def tidy(blend: Blend, notices: list[str]) -> Blend:
     """The blend without file suffixes, and without corpora of weight 0, which upstream trips on."""
     paths, weights = blend
     prefixes = [without_suffix(path) for path in paths]
-    if weights is None:
-        numbers = [prefix for prefix in prefixes if is_weight(prefix)]
-        if numbers:
+    for prefix in prefixes:
+        if is_weight(prefix):
             raise UsageError(
-                f"the blend has a weight, {numbers[0]}, but not one before every prefix. "
+                f"the blend has a weight, {prefix}, but not one before every prefix. "
                 "Write WEIGHT PREFIX WEIGHT PREFIX, or prefixes alone."
             )
+        if is_weight(prefix.partition(" ")[0]) and not os.path.exists(f"{prefix}.idx"):
+            raise UsageError(f"the blend {prefix!r} is one word. Leave out the quotes around it.")
+    if weights is None:
         return prefixes, None
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise UsageError(f"a blend's weights must be 0 or more, and not all 0: {weights}.")
@@ -72,7 +83,8 @@ def tidy(blend: Blend, notices: list[str]) -> Blend:
 
 
 def is_weight(word: str) -> bool:
-    return word.replace(".", "", 1).isdecimal() and not os.path.exists(f"{word}.idx")
+    is_number = re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?,?", word)
+    return bool(is_number) and not os.path.exists(f"{word}.idx")
 
 
 def weigh_by_size(dataset: GPTDatasetConfig) -> None:

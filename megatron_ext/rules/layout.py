@@ -15,12 +15,11 @@ _NEEDS = [
 ]
 # A flag, and the one whose value it may not exceed.
 _AT_MOST = [
-    ("seq_length", "max_position_embeddings"),
     ("moe_router_topk", "num_experts"),
     ("decoder_first_pipeline_num_layers", "num_layers"),
     ("decoder_last_pipeline_num_layers", "num_layers"),
 ]
-_LAYER_PATTERNS = ("moe_layer_freq", "no_rope_freq", "window_attn_skip_freq")
+LAYER_PATTERNS = ("moe_layer_freq", "no_rope_freq", "window_attn_skip_freq")
 # The flags that say how layers are spread over a pipeline's stages.
 PIPELINE_SHAPES = """
     num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
@@ -36,10 +35,12 @@ def inconsistent(command: Command) -> Iterator[str]:
     for dest, needed in _NEEDS:
         if command.changed(dest) and not getattr(args, needed):
             yield Problem(f"{command.spell(dest)} needs {command.flag(needed)}.", dest, needed)
-    for dest, limit in _AT_MOST:
+    has_table = args.position_embedding_type == "learned_absolute"
+    limits = [("seq_length", "max_position_embeddings")] if has_table else []
+    for dest, limit in limits + _AT_MOST:
         if 0 < (getattr(args, limit) or 0) < (getattr(args, dest) or 0):
             yield Problem(f"{command.spell(dest)} is above {command.spell(limit)}.", dest, limit)
-    for dest in filter(command.changed, _LAYER_PATTERNS):
+    for dest in filter(command.changed, LAYER_PATTERNS):
         pattern, layers = getattr(args, dest), args.num_layers
         has_other_length = isinstance(pattern, list) and layers and len(pattern) != layers
         if has_other_length or pattern == 0:

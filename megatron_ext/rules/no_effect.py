@@ -9,7 +9,9 @@ from megatron_ext.arguments.options import Facts, flag_of
 
 
 def _positions(args: Namespace, *kinds: str) -> bool:
-    return args.position_embedding_type in kinds
+    return args.position_embedding_type in kinds or (
+        "rope" in kinds and args.use_rotary_position_embeddings
+    )
 
 
 # For upstream's flags; our own options have this on their fields.
@@ -36,6 +38,7 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
     ),
     ("--window-size", lambda args: args.window_size, "window_attn_skip_freq"),
     ("--num-experts", lambda args: args.num_experts, "moe_"),
+    ("--hybrid-layer-pattern", lambda args: args.hybrid_layer_pattern, "mamba_"),
     ("--use-mup", lambda args: args.use_mup, "mup_"),
     (
         "--mtp-num-layers or --num-nextn-predict-layers",
@@ -108,7 +111,7 @@ _NEEDS: list[tuple[str, Callable[[Namespace], object], str]] = [
 _NEVER_READ = """
     use_flash_attn openai_gelu onnx_safe vocab_extra_ids mask_prob short_seq_prob sample_rate
     exit_signal_handler_for_dataloader dist_ckpt_save_pre_mcore_014 enable_full_sharding_in_hsdp
-    bert_ decoder_seq_length decoder_num_layers relative_attention_ mamba_ max_tokens_to_oom
+    bert_ decoder_seq_length decoder_num_layers relative_attention_ max_tokens_to_oom
     output_bert_embeddings inference_dynamic_ inference_max_ inprocess_ rl_ grpo_ langrl_ dino_
     num_classes img_ num_channels patch_dim classes_fraction data_per_class_fraction head_lr_mult
     vision_backbone_type swin_backbone_type mask_type mask_factor iter_per_epoch
@@ -135,6 +138,10 @@ def idle_flags(command: Command) -> Iterator[str]:
     for reason, dests in by_reason.items():
         if flags := [command.flag(dest) for dest in written if dest in dests]:
             yield f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect {reason}."
+
+
+def is_idle(args: Namespace, dest: str) -> bool:
+    return any(_among([dest], names) and not is_met(args) for _, is_met, names in _NEEDS)
 
 
 def _among(dests: list[str], names: str) -> list[str]:

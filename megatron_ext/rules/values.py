@@ -10,11 +10,13 @@ from megatron.training.config import PretrainConfigContainer
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.exclusive import EXCLUSIVE
 from megatron_ext.arguments.options import Range
+from megatron_ext.data import blends
 from megatron_ext.data.tokenizers.flags import missing_tokenizer_flags
-from megatron_ext.errors import Omission, Problem, UsageError
+from megatron_ext.errors import Omission, Problem, UsageError, collecting
 from megatron_ext.feature import Task
 from megatron_ext.launch.address import parse_dist_url
 from megatron_ext.launch.ranks import disagreements
+from megatron_ext.rules.no_effect import is_idle
 
 # Those of upstream's flags. Our own options have theirs on their fields.
 _RANGES = {
@@ -46,6 +48,9 @@ _RANGES = {
     """,
     Range(above=0, at_most=1): "rotary_percent",
 }
+_ZERO_IS_OFF = """
+    save_interval loss_scale moe_router_num_groups moe_router_group_topk
+"""
 
 # One of each group is needed. The first is the one to suggest.
 _REQUIRED = [
@@ -74,8 +79,16 @@ DATA_SOURCES = (
 
 def check_ranges(command: Command) -> None:
     """Also resets each wrong value, so that the other rules can do arithmetic."""
+    for dest in _ZERO_IS_OFF.split():
+        if getattr(command.args, dest) == 0:
+            command.drop(dest)
+    if command.args.clip_grad < 0:  # To upstream, that is no clipping.
+        command.args.clip_grad = 0.0
     for allowed, dests in _RANGES.items():
         for dest in dests.split():
+            if _is_idle_placeholder(command, dest, allowed):
+                command.notices.append(f"{command.spell(dest)} has no effect on this model.")
+                command.drop(dest)
             command.check_range(dest, allowed)
     command.check_own_ranges()
     command.args.world_size = command.args.world_size or 1
@@ -85,16 +98,35 @@ def check_ranges(command: Command) -> None:
     command.problems += malformed_split(command)
 
 
+def _is_idle_placeholder(command: Command, dest: str, allowed: Range) -> bool:
+    """Templates fill the flags of a feature that is off with 0 or -1."""
+    value = getattr(command.args, dest, None)
+    return value in (0, -1) and value not in allowed and is_idle(command.args, dest)
+
+
 def malformed_split(command: Command) -> Iterator[str]:
+    """Upstream takes the runs of digits, whatever is between them, and so misreads -5 and 1e-2."""
     if (split := command.args.split) is not None:
-        parts = [part for part in re.split(r"[\s,/]+", split) if part]
+        parts = re.findall(r"[.0-9]+", split)
+        is_misread = re.search(r"[a-zA-Z]|(?<![0-9])-[.0-9]", split)
         numbers = all(re.fullmatch(r"\d+\.?\d*|\.\d+", part) for part in parts)
-        if not (numbers and len(parts) <= 3 and any(map(float, parts))):
+        if is_misread or not (numbers and len(parts) <= 3 and any(map(float, parts))):
             yield (
                 f"{command.spell('split')} must be up to three shares that are 0 or more, for "
                 "training, validation and test, as in 98,2,0."
             )
             command.args.split = "1"
+
+
+def malformed_blends(command: Command) -> Iterator[str]:
+    """This needs no file, and so is also found where none is opened."""
+    found: list[str] = []
+    for dest in ("data_path", "train_data_path", "valid_data_path", "test_data_path"):
+        words = getattr(command.args, dest)
+        if words and command.reads_data and command.task.reads_corpora:
+            with collecting(found):
+                blends.tidy(blends.from_words(words), [])
+    yield from found
 
 
 def conflicts(command: Command) -> Iterator[str]:
@@ -142,6 +174,7 @@ def missing_sizes(command: Command) -> Iterator[str]:
 def missing_for_training(command: Command) -> Iterator[str]:
     yield from _missing(command, _REQUIRED_TO_TRAIN)
     yield from missing_tokenizer_flags(command.args)
+    yield from malformed_blends(command)
     needs_data = command.reads_data and command.task.needs_data_path()
     if needs_data and not any(_is_present(command, dest) for dest in DATA_SOURCES):
         yield "no data: give --data-path PREFIX (from megatron-ext preprocess), or --mock-data."
