@@ -10,6 +10,8 @@ BUILT_IN = (
     "megatron_ext.features.sft:SFT",
     "megatron_ext.features.ptuning:PTuning",
     "megatron_ext.features.retro:Retro",
+    "megatron_ext.features.hybrid:Hybrid",
+    "megatron_ext.features.tightened:TightenedRules",
     "megatron_ext.features.profiling:Profiling",
     "megatron_ext.features.ema:EMA",
     "megatron_ext.features.lora:LoRA",

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training.config import PretrainConfigContainer
+from megatron.training.models import GPTModelConfig
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.run_options import mtp_has_own_tables
@@ -49,9 +50,11 @@ def choose_model(command: Command, config: PretrainConfigContainer, machine: Mac
         own_tables = mtp_has_own_tables(args)
         mtp = MTPSettings(own_tables, args.recompute_mtp_norm, args.recompute_mtp_layer)
     drops_query_norm = gets_query_norm(args) and not kernels.change_the_layers and not args.spec
-    ours = GPTConfig.extending(
-        config.model, kernels=kernels, mtp=mtp, drops_query_norm=drops_query_norm
-    )
+    ours = config.model
+    if isinstance(ours, GPTModelConfig):  # Another kind of model is a feature's to change.
+        ours = GPTConfig.extending(
+            ours, kernels=kernels, mtp=mtp, drops_query_norm=drops_query_norm
+        )
     model = ours
     for feature in command.active:
         model = feature.model_config(model)

@@ -45,7 +45,7 @@ class GPT(GPTModel):
         if self.mtp_process and not self.pre_process:
             self._drop_unused_table()
         if self.config.add_bias_linear:
-            _let_experts_add_biases(self)
+            let_experts_add_biases(self)
 
     def _drop_unused_table(self) -> None:
         """Upstream gives a later stage with MTP both a copy of the embedding and an output weight.
@@ -167,7 +167,7 @@ class GPT(GPTModel):
         return inside if callers_mask is None else inside & callers_mask
 
 
-def _let_experts_add_biases(model: nn.Module) -> None:
+def let_experts_add_biases(model: nn.Module) -> None:
     """An expert adds its bias in place, which autograd forbids on its linear's own output."""
     for experts in model.modules():
         if isinstance(experts, SequentialMLP):

@@ -35,8 +35,7 @@ _CUDA_GRAPHS = """
 """
 # Jobs that need another entry point than a GPT's.
 _NOT_A_GPT_RUN = """
-    perform_rl_step vision_pretraining hybrid_layer_pattern hybrid_override_pattern
-    is_hybrid_model inprocess_restart lazy_mpu_init
+    perform_rl_step vision_pretraining inprocess_restart lazy_mpu_init
 """
 
 

@@ -12,9 +12,10 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 
 from megatron.core.dist_checkpointing.core import CheckpointingException
+from megatron.core.transformer import ModuleSpec
 from megatron.training.argument_utils import (
-    gpt_config_from_args,
     gpt_data_config_from_args,
+    model_config_from_args,
     pretrain_cfg_container_from_args,
 )
 from megatron.training.arguments import validate_args
@@ -46,14 +47,16 @@ def upstream_configs(command: Command) -> Configs:
     args = command.args
     with _as_upstream_knows_them(args), _listening(command), as_usage_error(command):
         validate_args(args)
-        model, data = gpt_config_from_args(args), gpt_data_config_from_args(args)
+        model, data = model_config_from_args(args), gpt_data_config_from_args(args)
         config = pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
     return Configs(config, _finalized(config, command))
 
 
 def _finalized(config: PretrainConfigContainer, command: Command) -> PretrainConfigContainer:
-    config = copy.deepcopy(config)
+    # A --spec is shared, since it can hold what cannot be copied.
+    specs = [value for value in vars(config.model).values() if isinstance(value, ModuleSpec)]
+    config = copy.deepcopy(config, {id(spec): spec for spec in specs})
     with (
         restoring_environment(),
         as_usage_error(command),

@@ -64,7 +64,7 @@ def test_an_older_way_of_saying_things_passes_with_a_notice(flags, notice):
 @pytest.mark.parametrize(
     ("flags", "way_out"),
     [
-        ("--activations-checkpoint-method uniform", "--recompute-granularity full"),
+        ("--moe-token-dropping", "--moe-expert-capacity-factor"),
         ("--ckpt-format zarr", "Use torch_dist"),
     ],
 )

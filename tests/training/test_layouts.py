@@ -106,7 +106,7 @@ def test_mtp_across_stages_keeps_one_embedding_and_resumes_exactly(depths, ranks
             "dsa is not supported by --transformer-impl torch",
         ),
         ("--window-size 4,4", "which looks ahead"),
-        ("--hybrid-layer-pattern M*M*", "not supported by this GPT launcher"),
+        ("--vision-pretraining", "not supported by this GPT launcher"),
         (
             f"--world-size 2 {CP} --transformer-impl local",
             "not supported by --transformer-impl local",

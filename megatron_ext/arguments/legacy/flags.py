@@ -50,6 +50,10 @@ MIGRATIONS = dict(
             ("moe-token-dispatcher-type=alltoall_seq", 12, "--moe-token-dispatcher-type alltoall"),
             ("lazy-mpu-init=*", 16, "--lazy-mpu-init"),
             ("layernorm-epsilon", 9, "--norm-epsilon {}"),
+            ("activations-checkpoint-method", 9, "--recompute-method {}"),
+            ("activations-checkpoint-num-layers", 9, "--recompute-num-layers {}"),
+            ("checkpoint-num-layers", 9, "--recompute-num-layers {}"),
+            ("distribute-checkpointed-activations", 9, "--distribute-saved-activations"),
             ("fp8-e4m3", 9, "--fp8-format e4m3"),
             ("fp8-hybrid", 9, "--fp8-format hybrid"),
             ("no-delay-grad-reduce", 9, "--no-align-grad-reduce"),
@@ -142,11 +146,6 @@ MIGRATIONS = dict(
                 "A GPT has no encoder. Leave it out.",
             ),
             (
-                "hybrid-attention-ratio hybrid-mlp-ratio",
-                16,
-                "Mamba hybrids now take --hybrid-layer-pattern, and Megatron-LM's own script.",
-            ),
-            (
                 "kitchen-config-file kitchen-recipe-number",
                 14,
                 "It exists only where NVIDIA's kitchen library is installed.",
@@ -162,13 +161,6 @@ MIGRATIONS = dict(
                 10,
                 "Give it a stage with --pipeline-model-parallel-layout, as in 'E|tt|ttL'.",
             ),
-            (
-                "activations-checkpoint-method activations-checkpoint-num-layers "
-                "checkpoint-num-layers",
-                9,
-                "Use --recompute-granularity full, --recompute-method and --recompute-num-layers.",
-            ),
-            ("distribute-checkpointed-activations", 9, "Use --distribute-saved-activations."),
             ("moe-token-dropping", 9, "Use --moe-expert-capacity-factor."),
             (
                 "deepspeed deepspeed-config zero-stage deepspeed-activation-checkpointing",

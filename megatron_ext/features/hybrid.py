@@ -1,0 +1,294 @@
+"""Hybrid models, whose layers are Mamba, attention, MLPs or experts by --hybrid-layer-pattern.
+
+Upstream's own config and builder make the model. This gives the ways to spell a pattern one form,
+and finds beforehand what upstream would find only while building it on the cluster.
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from megatron.core.models.hybrid.hybrid_layer_allocation import (
+    Symbols,
+    get_hybrid_total_layer_count,
+    parse_hybrid_pattern,
+    pattern_from_ratios,
+)
+
+from megatron_ext.arguments.options import InToy, Options, option
+from megatron_ext.errors import Problem, UsageError
+from megatron_ext.feature import Feature, ModelHook
+from megatron_ext.job.model_config import choose_kernels
+from megatron_ext.kernels.backend import TorchBackend
+from megatron_ext.launch.machine import Machine
+from megatron_ext.models.gpt import let_experts_add_biases
+from megatron_ext.rules.layout import PIPELINE_SHAPES
+from megatron_ext.rules.upstream import as_usage_error
+
+if TYPE_CHECKING:
+    from megatron_ext.convert.exporting import Export
+    from megatron_ext.inference.model import LanguageModel
+    from megatron_ext.preflight.toy import Toy
+
+_PATTERN = "hybrid_layer_pattern"
+_RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
+_SPEC_MODULES = (
+    "megatron.core.models.hybrid.hybrid_layer_specs",
+    "megatron.core.models.mamba.mamba_layer_specs",
+)
+_DEFAULT_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
+_IN_TORCH_LAYERS = Symbols.ATTENTION + Symbols.MLP + Symbols.MOE
+_SEPARATORS = Symbols.PIPE + Symbols.MTP_SEPARATOR
+# By symbol: the module that its layer imports, and the package that has it.
+_LIBRARIES = {
+    Symbols.MAMBA: ("mamba_ssm", "mamba-ssm"),
+    Symbols.GDN: ("fla", "flash-linear-attention"),
+    Symbols.KDA: ("fla", "flash-linear-attention"),
+}
+_MAMBA_SIZES = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
+# These work through a GPT's class or its layers.
+_ONLY_FOR_A_GPT = """
+    num_nextn_predict_layers recompute_mtp_norm recompute_mtp_layer parallel_linear_impl
+    overlap_moe_expert_parallel_comm heterogeneous_layers_config_path use_rope_scaling
+    cross_entropy_mxfp8_grad
+"""
+
+
+@dataclass
+class HybridOptions(Options):
+    """How Mamba scripts up to megatron-core 0.16 gave their pattern."""
+
+    hybrid_attention_ratio: float | None = option(None, at_least=0, at_most=1, toy=InToy.DROPPED)
+    """The share of --num-layers that is attention, in place of --hybrid-layer-pattern."""
+
+    hybrid_mlp_ratio: float | None = option(None, at_least=0, at_most=1, toy=InToy.DROPPED)
+    """The share that is MLPs. The other layers are Mamba."""
+
+
+class Hybrid(Feature):
+    name = "hybrid models"
+    options = HybridOptions
+    switch = _PATTERN
+
+    machine: Machine
+
+    def is_on(self) -> bool:
+        spellings = (_PATTERN, "hybrid_override_pattern", *_RATIOS)
+        return any(getattr(self.args, dest) for dest in spellings) or self._has_hybrid_spec()
+
+    def _has_hybrid_spec(self) -> bool:
+        return bool(self.args.spec) and self.args.spec[0] in _SPEC_MODULES
+
+    @property
+    def kinds(self) -> list[str]:
+        """The symbols of its layers, in the order of their first use."""
+        pattern = self.args.hybrid_layer_pattern or ""
+        return [symbol for symbol in dict.fromkeys(pattern) if symbol not in _SEPARATORS]
+
+    def restore(self, stored: Namespace) -> None:
+        for dest, value in self.describe(stored).items():
+            has_stages = self.args.pipeline_model_parallel_size > 1
+            if not (dest == _PATTERN and has_stages):  # Those keep the stored pattern's pipes.
+                self.command.inherit(dest, value)
+
+    def adapt(self) -> None:
+        args = self.args
+        if not args.hybrid_layer_pattern:
+            self._pattern_from_older_flags()
+        elif ratios := [self.command.spell(dest) for dest in _RATIOS if getattr(args, dest)]:
+            raise UsageError(f"{ratios[0]} and {self.command.spell(_PATTERN)} conflict. Keep one.")
+        pattern = args.hybrid_layer_pattern
+        try:
+            depths = parse_hybrid_pattern(pattern).mtp_num_depths
+        except ValueError as error:
+            raise UsageError(
+                Problem(f"{self.command.spell(_PATTERN)}: {error}", _PATTERN)
+            ) from None
+        layers = get_hybrid_total_layer_count(pattern)
+        if not layers:
+            raise UsageError(Problem(f"{self.command.spell(_PATTERN)} has no layer.", _PATTERN))
+        # Upstream derives these too, but only after our rules have read them.
+        self._follow_pattern("num_layers", layers)
+        if depths:
+            self._follow_pattern("mtp_num_layers", depths)
+        if Symbols.MLA_ATTENTION.intersection(pattern):
+            args.multi_latent_attention = True
+
+    def _pattern_from_older_flags(self) -> None:
+        args = self.args
+        shares = [getattr(args, dest) or 0.0 for dest in _RATIOS]
+        if args.hybrid_override_pattern:
+            pattern = args.hybrid_override_pattern
+            self.command.drop("hybrid_override_pattern")
+        elif not args.num_layers or sum(shares) > 1:
+            raise UsageError(
+                "a hybrid model needs --hybrid-layer-pattern, or --num-layers and ratios that add "
+                "up to 1 at most."
+            )
+        else:
+            with as_usage_error(self.command):
+                pattern = pattern_from_ratios(args.num_layers, *shares)
+        self.command.override(_PATTERN, pattern)
+        self.command.notices.append(f"this hybrid model is now {self.command.spell(_PATTERN)}.")
+
+    def _follow_pattern(self, dest: str, value: int) -> None:
+        if getattr(self.args, dest) not in (None, value):
+            self.command.notices.append(
+                f"{self.command.spell(dest)} gives way to the pattern, which has {value}."
+            )
+        setattr(self.args, dest, value)
+
+    def fit(self, machine: Machine) -> None:
+        args = self.args
+        self.machine = machine
+        if args.transformer_impl == "local":  # With a --spec, it is also the default without TE.
+            has_te = machine.transformer_engine and args.device != "cpu"
+            args.transformer_impl = "transformer_engine" if has_te else "torch"
+            if self.command.given("transformer_impl"):
+                self.command.notices.append(
+                    f"a hybrid model has no local layers, and runs on {args.transformer_impl}."
+                )
+        is_default = self._has_hybrid_spec() and args.spec[-1] in _DEFAULT_SPECS
+        if args.transformer_impl == "torch" and is_default:
+            self.command.drop("spec")
+        if self.command.changed("moe_layer_freq"):
+            self.command.notices.append(
+                "--moe-layer-freq has no effect: the pattern's E says that."
+            )
+            self.command.drop("moe_layer_freq")
+        if args.num_experts and Symbols.MOE not in self.kinds:
+            self.command.notices.append("--num-experts has no effect without an E in the pattern.")
+
+    def problems(self) -> Iterator[str]:
+        command = self.command
+        if not self.args.hybrid_layer_pattern:
+            return
+        if command.is_only_planned:
+            yield "plan knows a GPT's layers, not a hybrid model's. check and rehearse take it."
+        if type(command.task).model_config is not Feature.model_config:
+            yield f"{command.task.name} builds a GPT of its own, not a hybrid model."
+        yield from command.refusing(_ONLY_FOR_A_GPT, "a hybrid model")
+        if self.args.normalization == "LightopRMSNorm":
+            yield "a hybrid model does not support LightopRMSNorm. Use RMSNorm."
+        yield from self._lacking_kernels()
+        yield from self._unbuildable()
+        if Symbols.MAMBA in self.kinds:
+            yield from self._unsplittable_heads()
+
+    def _lacking_kernels(self) -> Iterator[str]:
+        args = self.args
+        pattern = self.command.spell(_PATTERN)
+        for symbol in self.kinds:
+            module, package = _LIBRARIES.get(symbol, (None, None))
+            if args.transformer_impl == "torch" and symbol not in _IN_TORCH_LAYERS:
+                needs = "a GPU with Transformer Engine" + (f", and {package}" if package else "")
+                yield (
+                    f"{pattern}: its {symbol} layers need {needs}. --transformer-impl torch has "
+                    f"only {' '.join(_IN_TORCH_LAYERS)}."
+                )
+            elif module and not self.machine.has(module):
+                yield f"{pattern}: its {symbol} layers need {package}. Install it with pip."
+        if args.transformer_impl == "torch":
+            subject = "a hybrid model on --transformer-impl torch"
+            yield from self.command.refusing("multi_latent_attention", subject)
+            if args.mtp_num_layers:  # Upstream's MTP loss cannot read our documents' ids.
+                masks = "reset_attention_mask dataloader_inter_document_masking sft"
+                yield from self.command.refusing(masks, f"MTP in {subject}")
+
+    def _unbuildable(self) -> Iterator[str]:
+        args = self.args
+        pattern = self.command.spell(_PATTERN)
+        stack, _, depths = args.hybrid_layer_pattern.partition(Symbols.MTP_SEPARATOR)
+        if Symbols.MOE in self.kinds and not args.num_experts:
+            yield f"{pattern} has experts, and so needs --num-experts."
+        if args.mtp_num_layers and not (depths or args.mtp_hybrid_override_pattern):
+            yield f"{pattern} must end in the layers of each MTP depth, as in M*M*/M*."
+        stages = args.pipeline_model_parallel_size
+        is_even = not (
+            args.decoder_first_pipeline_num_layers or args.decoder_last_pipeline_num_layers
+        )
+        if Symbols.PIPE not in stack and is_even and len(stack) % stages:
+            yield f"{pattern} cannot be cut into {stages} equal stages. Put a | between them."
+        if args.tp_comm_overlap and (depths or Symbols.MLA_ATTENTION.intersection(stack)):
+            yield "--tp-comm-overlap does not support a hybrid model's latent attention or MTP."
+        whole_sequences = args.tensor_model_parallel_size > 1 and not args.sequence_parallel
+        if args.multi_latent_attention and whole_sequences and not args.skip_train:
+            yield (
+                "with tensor parallelism, a hybrid model's latent attention needs "
+                "--sequence-parallel, or its rotary key gets a wrong gradient."
+            )
+        if args.context_parallel_size > 1:  # Our batches are shared out in one order.
+            layouts = "linear_cp_layout attention_cp_layout"
+            yield from self.command.refusing(layouts, "context parallelism in a hybrid model")
+
+    def _unsplittable_heads(self) -> Iterator[str]:
+        args = self.args
+        if not args.hidden_size:
+            return
+        for dest in _MAMBA_SIZES:
+            if getattr(args, dest) is not None and getattr(args, dest) < 1:
+                yield f"{self.command.spell(dest)} must be at least 1."
+                return
+        # Mamba's inner width is twice the model's.
+        heads, spare = divmod(2 * args.hidden_size, args.mamba_head_dim)
+        if spare and not args.mamba_num_heads:
+            yield f"{self.command.spell('mamba_head_dim')} must divide twice --hidden-size."
+            return
+        heads = args.mamba_num_heads or heads
+        groups = args.mamba_num_groups
+        ranks = args.tensor_model_parallel_size
+        if heads % groups or groups % ranks or heads % (ranks * args.context_parallel_size):
+            yield (
+                f"Mamba's {heads} heads must divide among {self.command.spell('mamba_num_groups')} "
+                "and among the tensor- and context-parallel ranks, and its groups among the "
+                f"{ranks} tensor-parallel ranks."
+            )
+
+    def model_config(self, config: Any) -> Any:
+        if self.args.transformer_impl == "torch":
+            from megatron_ext.models.hybrid import stack_spec
+
+            backend = TorchBackend(choose_kernels(self.args, self.machine))
+            config.hybrid_stack_spec = stack_spec(config.transformer, backend)
+        return config
+
+    def model_hooks(self) -> list[ModelHook]:
+        return [let_experts_add_biases] if self.args.add_bias_linear else []
+
+    def describe(self, args: Namespace | None) -> dict[str, Any]:
+        pattern = getattr(args, _PATTERN, None)
+        if not pattern:
+            return {}
+        sizes = [dest for dest in _MAMBA_SIZES if Symbols.MAMBA in pattern and hasattr(args, dest)]
+        # The pipes are the layout's, and may change from one run to the next.
+        return {_PATTERN: pattern.replace(Symbols.PIPE, "")} | {
+            dest: getattr(args, dest) for dest in sizes
+        }
+
+    def for_inference(self, model: LanguageModel) -> None:
+        raise UsageError(
+            "this checkpoint holds a hybrid model, and only a GPT can be evaluated or generated "
+            "with. train --skip-train gives its validation loss."
+        )
+
+    def for_export(self, export: Export) -> None:
+        if export.model.hybrid_layer_pattern:
+            raise UsageError(f"{export.step} holds a hybrid model, which export-hf cannot convert.")
+
+    def shrink(self, toy: Toy) -> None:
+        """Each stage gets one layer of each kind that a CPU has."""
+        kept = "".join(kind for kind in self.kinds if kind in _IN_TORCH_LAYERS)
+        if lacking := [kind for kind in self.kinds if kind not in kept]:
+            toy.untried.append(f"the hybrid model's {' and '.join(lacking)} layers")
+        toy.leave_out("multi_latent_attention")
+        layers = kept or Symbols.ATTENTION
+        depths = [layers] * min(2, self.args.mtp_num_layers or 0)
+        stack = Symbols.PIPE.join([layers] * toy.chunks)
+        toy.set_layers(len(layers) * toy.chunks)
+        other_spellings = "moe_layer_freq hybrid_override_pattern mtp_hybrid_override_pattern"
+        toy.changes |= dict.fromkeys(f"{other_spellings} {PIPELINE_SHAPES}".split())
+        toy.changes[_PATTERN] = Symbols.MTP_SEPARATOR.join([stack, *depths])
+        toy.kept_in_base.add(_PATTERN)
