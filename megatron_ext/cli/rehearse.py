@@ -3,9 +3,8 @@
 import dataclasses
 import json
 import textwrap
-from typing import Any
 
-from megatron_ext.preflight.rehearse import rehearse
+from megatron_ext.preflight.rehearse import Rehearsal, rehearse
 
 
 def main(argv: list[str]) -> None:
@@ -13,18 +12,28 @@ def main(argv: list[str]) -> None:
     if options.json:
         print(json.dumps({"ok": not report.failure, **dataclasses.asdict(report)}, indent=2))
     else:
-        rows = {
-            "shrunk": report.shrunk,
-            "not tried": report.untried,
-            "done": report.done,
-            "losses": [f"{loss:.3f}" for loss in report.losses],
-        }
-        for title, items in rows.items():
-            indents: Any = {"initial_indent": title.ljust(11), "subsequent_indent": " " * 11}
-            print(
-                textwrap.fill(", ".join(items) or "nothing", 110, break_on_hyphens=False, **indents)
-            )
-        verdict = f"ok: the toy ran on {report.processes} process{'es' * (report.processes > 1)}."
-        print(f"error: the toy failed:\n{report.failure}" if report.failure else verdict)
+        _print(report)
     if report.failure:
         raise SystemExit(1)
+
+
+def _print(report: Rehearsal) -> None:
+    _print_row("shrunk", report.shrunk)
+    _print_row("not tried", report.untried)
+    for number, toy in enumerate(report.toys, start=1):
+        processes = f"{toy.processes} process{'es' if toy.processes > 1 else ''}"
+        kinds = f"{' x '.join(toy.parallelism)} parallelism on " if toy.parallelism else ""
+        _print_row(f"toy {number}", [kinds + processes])
+        _print_row("  done", toy.done)
+        _print_row("  losses", [f"{loss:.3f}" for loss in toy.losses])
+    count = len(report.toys)
+    if report.failure:
+        print(f"error: toy {count} failed: {report.failure}\nThe whole log is in {report.log}")
+    else:
+        print("ok: the toy ran." if count == 1 else f"ok: all {count} toys ran.")
+
+
+def _print_row(title: str, items: list[str]) -> None:
+    text = ", ".join(items) or "nothing"
+    lines = textwrap.wrap(text, 99, break_on_hyphens=False)
+    print(title.ljust(11) + f"\n{'':11}".join(lines))

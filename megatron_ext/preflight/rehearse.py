@@ -1,24 +1,19 @@
-"""Train, save and resume a toy of a cluster's command, on the CPU and in a scratch folder."""
+"""Train, save and resume toys of a cluster's command, on the CPU and in a scratch folder."""
 
-import multiprocessing
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.arguments.options import Options, option
 from megatron_ext.arguments.parser import as_sub_command
 from megatron_ext.arguments.parsing import read_command, take_own_options
 from megatron_ext.errors import UsageError, dests_of
-from megatron_ext.files.metrics import read_metrics, series
-from megatron_ext.preflight import rehearsal_rank
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
+from megatron_ext.preflight.rehearsal_run import ToyRun, run_toy
 from megatron_ext.preflight.script.options import ScriptOptions
-from megatron_ext.preflight.toy import SAVED_STEP, STEPS, Toy
-from megatron_ext.toolkit.local_ranks import run_ranks
-
-_PATIENCE_SECONDS = 600
+from megatron_ext.preflight.toy import Toy
+from megatron_ext.preflight.toy_layouts import choose_layouts
 
 
 @dataclass
@@ -29,7 +24,7 @@ class RehearseOptions(Options):
     """Use mock data and no tokenizer, and open no checkpoint."""
 
     max_processes: int = option(4, above=0)
-    """Each kind of parallelism is tried at size 2, as far as this many processes allow."""
+    """Of one toy. Each kind of parallelism is tried at size 2, in as many toys as that takes."""
 
     json: bool = False
     """Print the report as one JSON object."""
@@ -38,92 +33,82 @@ class RehearseOptions(Options):
 @dataclass
 class Rehearsal:
     processes: int
+    """Of the largest toy."""
     shrunk: list[str]
     untried: list[str]
-    """What only the cluster can try."""
+    """What no toy has, and only the cluster can try."""
     done: list[str] = field(default_factory=list)
+    """With `losses`, of the toy that failed, or else of the first."""
     losses: list[float] = field(default_factory=list)
     failure: str | None = None
-    """The end of the log of the phase that failed."""
+    """The exception."""
+    log: str | None = None
+    """The path of the whole log of the toy that failed."""
+    toys: list[ToyRun] = field(default_factory=list)
+    """Those that ran. None runs after a failure."""
 
 
 def rehearse(argv: Sequence[str]) -> tuple[Rehearsal, RehearseOptions]:
     """A command that the cluster itself would refuse is a `UsageError`."""
     with outside_any_job(), tempfile.TemporaryDirectory(prefix="rehearsal-") as folder:
-        scratch = Path(folder)
-        provider = as_sub_command("rehearse", __doc__, RehearseOptions, ScriptOptions)
-        command = read_command(argv, provider)
-        options = take_own_options(command, RehearseOptions)
-        configs = validate_for_cluster(command, options.skip_files).configs
-        if command.problems or configs is None:
-            raise UsageError(*command.problems or ["the model is in the checkpoint: open it."])
-        toy = Toy(command, configs.final, scratch, options.skip_files, options.max_processes)
-        report = Rehearsal(toy.processes, list(_shrunk(toy)), toy.untried + _swapped(toy))
-        for name, changes in _phases(toy, report):
-            if failure := _run(toy.words(changes), toy.processes, scratch / name):
-                report.failure = failure
+        toys, options = make_toys(argv, Path(folder))
+        untried = [item for item in toys[0].untried if all(item in toy.untried for toy in toys)]
+        report = Rehearsal(max(toy.processes for toy in toys), list(_shrunk(toys)), untried)
+        for toy in toys:
+            report.toys.append(run_toy(toy))
+            if report.toys[-1].failure:
                 break
-            report.done.append(name)
-        if (metrics := scratch / "metrics.jsonl").exists():
-            report.losses = series(read_metrics(metrics), "train", "loss")[1]
-        if not report.failure and len(report.losses) != STEPS:
-            report.failure = f"only {len(report.losses)} of {STEPS} steps gave a finite loss."
+    shown = report.toys[-1] if report.toys[-1].failure else report.toys[0]
+    report.done = shown.done
+    report.losses = shown.losses
+    report.failure = shown.failure
+    report.log = shown.log
     return report, options
 
 
-def _shrunk(toy: Toy) -> Iterator[str]:
-    for dest, value in toy.changes.items():
-        was = getattr(toy.args, dest, None)
-        if type(value) is type(was) is int and value != was:
-            yield f"{toy.command.flag(dest)} {was} -> {value}"
+def make_toys(argv: Sequence[str], scratch: Path) -> tuple[list[Toy], RehearseOptions]:
+    provider = as_sub_command("rehearse", __doc__, RehearseOptions, ScriptOptions)
+    command = read_command(argv, provider)
+    options = take_own_options(command, RehearseOptions)
+    configs = validate_for_cluster(command, options.skip_files).configs
+    if command.problems or configs is None:
+        raise UsageError(*command.problems or ["the model is in the checkpoint: open it."])
+    toys = []
+    for number, layout in enumerate(choose_layouts(command.args, options.max_processes)):
+        folder = scratch / str(number)
+        folder.mkdir()
+        toys.append(Toy(command, configs.final, folder, options.skip_files, layout))
+        _fit_to_the_cpu(toys[-1])
+    return toys, options
 
 
-def _swapped(toy: Toy) -> list[str]:
-    """What the toy's own start-up will turn off, for lack of a GPU."""
-    small = read_command(toy.words({}))
-    validate_for_cluster(small, skip_files=True)
-    swapped = list(small.swapped)
-    if toy.args.transformer_impl == "local" and "transformer_impl" in dests_of(small.problems):
-        swapped.insert(0, "--transformer-impl local, which needs Apex for this")
-        toy.changes["transformer_impl"] = "torch"
-    elif toy.args.transformer_impl == "transformer_engine":
-        swapped.insert(0, "Transformer Engine's kernels")
-    return swapped
+def _shrunk(toys: list[Toy]) -> Iterator[str]:
+    """Each size, at the largest that any toy has."""
+    command = toys[0].command
+    for dest in toys[0].changes:
+        was = getattr(command.args, dest, None)
+        sizes = [toy.changes[dest] for toy in toys if type(toy.changes.get(dest)) is int]
+        if sizes and type(was) is int and max(sizes) != was:
+            yield f"{command.flag(dest)} {was} -> {max(sizes)}"
 
 
-def _phases(toy: Toy, report: Rehearsal) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each one's name, and its values beyond the toy's."""
-    if toy.args.use_megatron_fsdp or toy.args.use_torch_fsdp2:
-        report.untried.append("saving and resuming under FSDP")
-        yield "train", {}
-        return
-    if toy.base:
-        yield "base", toy.base
-    folder = str(toy.scratch / "checkpoints")
-    saving = {"save": folder, "save_interval": SAVED_STEP}
-    yield "train and save", saving | {"exit_interval": SAVED_STEP}
-    yield "resume", saving | {"load": folder}
+def _fit_to_the_cpu(toy: Toy) -> None:
+    """List what the toy's own start-up will turn off, and leave out what it would refuse.
 
-
-def _run(words: list[str], processes: int, folder: Path) -> str | None:
-    """Run one phase. Returns the end of a failed rank's log, or `None` if all succeeded."""
-    folder.mkdir()
-    # The fork server imports Megatron once, for all ranks of all phases.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([rehearsal_rank.__name__, *rehearsal_rank.IMPORTED_LATE])
-    words = [*words, f"--dist-url=file://{folder}/store"]
-    logs = [folder / f"{rank}.log" for rank in range(processes)]
-    ranks = [
-        context.Process(
-            target=rehearsal_rank.run_rank, args=(rank, processes, words, log), daemon=True
-        )
-        for rank, log in enumerate(logs)
-    ]
-    try:
-        failed = run_ranks(ranks, _PATIENCE_SECONDS)
-    except TimeoutError:
-        return f"it did not end within {_PATIENCE_SECONDS} s."
-    if failed is None:
-        return None
-    lines = logs[failed].read_text(errors="replace").splitlines()
-    return "\n".join(lines[-25:]) or f"a rank ended with {ranks[failed].exitcode}."
+    The real command is sound. So such a flag needs a size, a flag or a library that the toy lacks.
+    """
+    if toy.args.transformer_impl == "transformer_engine":
+        toy.untried.append("Transformer Engine's kernels")
+    while True:
+        small = read_command(toy.words({}))
+        validate_for_cluster(small, skip_files=True)
+        refused = dests_of(small.problems) - toy.changes.keys()
+        if toy.args.transformer_impl == "local" and "transformer_impl" in refused:
+            toy.untried.append("--transformer-impl local, which needs Apex for this")
+            toy.changes["transformer_impl"] = "torch"
+        elif culprits := [dest for dest in small.settings if dest in refused]:
+            toy.untried.append(small.spell(culprits[-1]))
+            toy.changes[culprits[-1]] = None
+        else:
+            toy.untried += small.swapped
+            return

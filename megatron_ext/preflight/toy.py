@@ -1,6 +1,5 @@
 """A cluster's command, shrunk to what a CPU runs in seconds, with its features kept."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,14 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.lengths import data_parallel_size
 from megatron_ext.arguments.options import InToy
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.data.blends import prefixes_of
 from megatron_ext.data.corpus import Corpus, without_suffix
 from megatron_ext.launch.machine import Machine
 from megatron_ext.preflight.cluster import rewritten
-from megatron_ext.rules.layout import PIPELINE_SHAPES
+from megatron_ext.preflight.toy_layouts import SIZE_DESTS, Layout, kinds_of
+from megatron_ext.rules.layout import LAYER_PATTERNS, PIPELINE_SHAPES
 from megatron_ext.rules.support import FUSED_WITH_TE_NORMS, NOT_IN_TORCH_LAYERS
 from megatron_ext.rules.values import DATA_SOURCES
 
@@ -61,11 +60,12 @@ _OF_THE_REAL_RUN = """
     skip_train full_validation multiple_validation_sets validation_set_names
     dataloader_fast_cache_load num_workers dataloader_defer_npy_index_mmap
     phase_transition_iterations override_ckpt_iteration profile_ranks
-    hierarchical_context_parallel_sizes cp_comm_type
 """
 _NOT_TRIED = """
     rampup_batch_size step_batch_size_schedule moe_use_upcycling freeze_all_layers
-    defer_embedding_wgrad_compute wgrad_deferral_limit
+    defer_embedding_wgrad_compute wgrad_deferral_limit hierarchical_context_parallel_sizes
+    error_injection_rate error_injection_type ckpt_convert_format fake_process_group
+    load_main_params_from_ckpt
 """
 # These talk to a service of the cluster's, or need a folder that the toy does not have.
 _OF_THE_CLUSTER = """
@@ -82,22 +82,31 @@ class Toy:
         config: PretrainConfigContainer,
         scratch: Path,
         skips_files: bool,
-        most: int,
+        layout: Layout,
     ) -> None:
-        """`command` is fit for its cluster, and `config` is its. `most` limits the processes."""
+        """`command` is fit for its cluster, and `config` is its."""
         self.command = command
         self.args = command.args
         self.scratch = scratch
         self.skips_files = skips_files
+        self.layout = layout
+        self.processes = layout.processes
+        self.stages = layout.size("pipeline")
+        is_interleaved = self.stages > 1 and self.args.virtual_pipeline_model_parallel_size
+        self.chunks = self.stages * (2 if is_interleaved else 1)
+        """The parts of the model, over all stages."""
+        self.can_save = not (self.args.use_megatron_fsdp or self.args.use_torch_fsdp2)
         self.changes: dict[str, Any] = {}
         """By dest. `None` leaves a flag out."""
         self.untried: list[str] = []
         """What of the command this toy does not have."""
         self.base: dict[str, Any] | None = None
         """The further changes for a run that makes the model to start from, if one is needed."""
+        self.kept_in_base: set[str] = set()
+        """The features' dests that define the model itself, and so the one to start from."""
         self._drop_flags()
         self._shrink_sizes()
-        self._choose_layout(most)
+        self._choose_layout()
         self._choose_layers()
         self._choose_schedule()
         self._choose_data(config)
@@ -119,7 +128,7 @@ class Toy:
         self.changes["pretrained_checkpoint"] = folder
         dests = ["pretrained_checkpoint", "training_task", *DATA_SOURCES, *RetentionOptions.facts()]
         for feature in self.command.active:
-            dests += feature.dests()
+            dests += [dest for dest in feature.dests() if dest not in self.kept_in_base]
         self.base = dict.fromkeys(dests) | {"mock_data": True, "eval_iters": 1}
         self.base |= {"save": folder, "save_interval": SAVED_STEP, "exit_interval": 1}
 
@@ -139,6 +148,8 @@ class Toy:
         has_library = Machine(gpus=0, transformer_engine=False).has("emerging_optimizers")
         if self.args.optimizer not in ("adam", "sgd") and not has_library:
             self.leave_out("optimizer layer_wise_param_layout")
+        if not self.can_save:
+            self.untried.append("saving and resuming under FSDP")
 
     def _shrink_sizes(self) -> None:
         ours = {dest: facts.toy for dest, facts in self.command.facts.items()}
@@ -147,62 +158,62 @@ class Toy:
                 value = getattr(self.args, dest)
                 self.changes[dest] = value and min(most, value)
 
-    def _choose_layout(self, most: int) -> None:
-        args = self.args
-        real = {
-            "tensor_model": args.tensor_model_parallel_size,
-            "pipeline_model": args.pipeline_model_parallel_size,
-            "expert_model": args.expert_model_parallel_size,
-            "expert_tensor": args.expert_tensor_parallel_size if args.num_experts else 1,
-            "context": args.context_parallel_size,
-            "data": data_parallel_size(args),
-        }
-        sizes = dict.fromkeys(real, 1)
-        for kind in (kind for kind in real if real[kind] > 1):
-            if _processes(sizes | {kind: 2}) <= most:
-                sizes[kind] = 2
-            elif kind == "context" or _processes(sizes) == _processes(sizes | {kind: 2}) // 2:
-                self.untried.append(
-                    f"{kind.split('_model')[0].replace('_', ' ')} parallelism (--max-processes)"
-                )
-        self.processes = _processes(sizes)
-        self.stages = sizes["pipeline_model"]
-        self.replicas = self.processes // self.stages // sizes["tensor_model"] // sizes["context"]
-        del sizes["data"]
-        self.changes |= {f"{kind}_parallel_size": size for kind, size in sizes.items()}
+    def _choose_layout(self) -> None:
+        args, layout = self.args, self.layout
+        for kind in kinds_of(args):
+            if kind not in layout.kinds:
+                self.untried.append(f"{kind} parallelism (--max-processes)")
+        self.changes |= {dest: layout.size(kind) for kind, dest in SIZE_DESTS.items()}
         if not args.num_experts:
             self.changes["expert_tensor_parallel_size"] = None
-        if args.num_distributed_optimizer_instances > 1:
-            is_split = self.replicas % 2 == 0 and sizes["expert_model"] == 1
-            self.changes["num_distributed_optimizer_instances"] = 2 if is_split else None
+        if args.num_distributed_optimizer_instances > 1 and "data" in layout.kinds:
+            self.changes["num_distributed_optimizer_instances"] = 2
+        else:
+            self.leave_out("num_distributed_optimizer_instances")
+        if "context" not in layout.kinds or args.cp_comm_type != ["a2a"]:
+            self.leave_out("cp_comm_type")  # A CPU has no ring, and gathers instead.
         if self.stages == 1:
             self.leave_out("overlap_param_gather_with_optimizer_step")
 
     def _choose_layers(self) -> None:
         args, changes = self.args, self.changes
         changes |= dict.fromkeys(PIPELINE_SHAPES.split())
-        virtual = 2 if self.stages > 1 and args.virtual_pipeline_model_parallel_size else 1
-        layers = max(2, self.stages * virtual)
         depths = min(2, args.mtp_num_layers or 0)
-        if self.stages > 1 and args.pipeline_model_parallel_layout:
-            changes["pipeline_model_parallel_layout"] = f"E{'|'.join('t' * layers)}{'m' * depths}L"
-        elif virtual > 1:
-            changes["num_virtual_stages_per_pipeline_rank"] = virtual
-        elif self.stages > 1 and args.decoder_first_pipeline_num_layers:
-            layers = 3
-            changes["decoder_first_pipeline_num_layers"] = 1
-        changes["num_layers"] = layers
+        self.set_layers(self._share_layers(depths) if self.stages > 1 else 2)
         for dest in filter(self.command.given, ("mtp_num_layers", "num_nextn_predict_layers")):
             changes[dest] = depths
-        for dest in ("moe_layer_freq", "no_rope_freq", "window_attn_skip_freq"):
-            pattern = getattr(args, dest)
-            if self.command.changed(dest):
-                kinds = sorted(set(pattern)) if isinstance(pattern, list) else [0, 1]
-                changes[dest] = kinds[:1] + kinds[-1:] * (layers - 1)
         if args.window_size:
             changes["window_size"] = (8, 0)
         if args.group_query_attention:
             changes["num_query_groups"] = min(2, args.num_query_groups)
+
+    def _share_layers(self, depths: int) -> int:
+        """Among the stages, in the real run's manner. Returns how many layers that takes."""
+        args, changes = self.args, self.changes
+        if args.pipeline_model_parallel_layout:
+            layers = "|".join("t" * self.chunks)
+            changes["pipeline_model_parallel_layout"] = f"E{layers}{'m' * depths}L"
+            return self.chunks
+        virtual = self.chunks // self.stages
+        if virtual > 1:
+            changes["num_virtual_stages_per_pipeline_rank"] = virtual
+        for dest in ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"):
+            if getattr(args, dest):  # The other stage gets twice as many.
+                changes[dest] = virtual
+                return 3 * virtual
+        ends = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+        if counted := [dest for dest in ends if getattr(args, dest)]:
+            changes |= dict.fromkeys(counted, True)
+            return 2 * self.chunks - len(counted)
+        return self.chunks
+
+    def set_layers(self, layers: int) -> None:
+        """Also fits the flags that have a value for each layer."""
+        self.changes["num_layers"] = layers
+        for dest in filter(self.command.changed, LAYER_PATTERNS):
+            pattern = getattr(self.args, dest)
+            kinds = sorted(set(pattern)) if isinstance(pattern, list) else [0, 1]
+            self.changes[dest] = kinds[:1] + kinds[-1:] * (layers - 1)
 
     def _choose_schedule(self) -> None:
         args = self.args
@@ -210,7 +221,7 @@ class Toy:
         self.changes |= {
             "seq_length": _LENGTH,
             "max_position_embeddings": _LENGTH,
-            "global_batch_size": 2 * batch * self.replicas,
+            "global_batch_size": 2 * batch * self.layout.replicas,
             "train_iters": STEPS,
             "lr_warmup_iters": 1,
             "lr_wsd_decay_iters": 1 if args.lr_decay_style == "WSD" else None,
@@ -244,11 +255,6 @@ class Toy:
             changes["data_path"] = [word for prefix in excerpts for word in ("1", prefix)]
         else:
             changes["mock_data"] = True
-
-
-def _processes(sizes: dict[str, int]) -> int:
-    dense = sizes["tensor_model"] * sizes["context"] * sizes["data"]
-    return sizes["pipeline_model"] * math.lcm(dense, sizes["expert_model"] * sizes["expert_tensor"])
 
 
 def _excerpt(prefix: str, copy: Path) -> str:
