@@ -134,7 +134,7 @@ def _recognized(
             command.notices.append(f"ignoring the unknown flag {setting}")
         else:
             close = difflib.get_close_matches(setting.flag, flags, n=1, cutoff=0.7)
-            hint = f"Did you mean {close[0]}?" if close else "--help lists all flags."
+            hint = f"Did you mean {close[0]}?" if close else "--help WORD finds flags."
             command.problems.append(Omission(f"unknown flag {setting}. {hint}"))
 
 
