@@ -168,8 +168,9 @@ class Hybrid(Feature):
             return
         if command.is_only_planned:
             yield "plan knows a GPT's layers, not a hybrid model's. check and rehearse take it."
-        if type(command.task).model_config is not Feature.model_config:
-            yield f"{command.task.name} builds a GPT of its own, not a hybrid model."
+        for feature in command.active:
+            if feature is not self and _extends_a_gpt(feature):
+                yield f"{feature.name} needs a GPT, not a hybrid model."
         yield from command.refusing(_ONLY_FOR_A_GPT, "a hybrid model")
         if self.args.normalization == "LightopRMSNorm":
             yield "a hybrid model does not support LightopRMSNorm. Use RMSNorm."
@@ -223,6 +224,16 @@ class Hybrid(Feature):
         if args.context_parallel_size > 1:  # Our batches are shared out in one order.
             layouts = "linear_cp_layout attention_cp_layout"
             yield from self.command.refusing(layouts, "context parallelism in a hybrid model")
+        if self._cannot_save() and (args.save or args.load or args.pretrained_checkpoint):
+            yield (
+                "megatron-core 0.21 cannot save or load a hybrid model with MTP and tied "
+                "embeddings on several stages. Pass --untie-embeddings-and-output-weights."
+            )
+
+    def _cannot_save(self) -> bool:
+        args = self.args
+        is_tied = not args.untie_embeddings_and_output_weights
+        return bool(is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1)
 
     def _unsplittable_heads(self) -> Iterator[str]:
         args = self.args
@@ -291,4 +302,11 @@ class Hybrid(Feature):
         other_spellings = "moe_layer_freq hybrid_override_pattern mtp_hybrid_override_pattern"
         toy.changes |= dict.fromkeys(f"{other_spellings} {PIPELINE_SHAPES}".split())
         toy.changes[_PATTERN] = Symbols.MTP_SEPARATOR.join([stack, *depths])
-        toy.kept_in_base.add(_PATTERN)
+        if self._cannot_save():
+            toy.go_without_saving("with tied embeddings")
+
+
+def _extends_a_gpt(feature: Feature) -> bool:
+    """Whether it builds a model of its own class, or adds weights to the layers."""
+    kind = type(feature)
+    return kind.model_config is not Feature.model_config or kind.owns is not Feature.owns

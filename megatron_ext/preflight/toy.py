@@ -95,15 +95,13 @@ class Toy:
         is_interleaved = self.stages > 1 and self.args.virtual_pipeline_model_parallel_size
         self.chunks = self.stages * (2 if is_interleaved else 1)
         """The parts of the model, over all stages."""
-        self.can_save = not (self.args.use_megatron_fsdp or self.args.use_torch_fsdp2)
+        self.can_save = True
         self.changes: dict[str, Any] = {}
         """By dest. `None` leaves a flag out."""
         self.untried: list[str] = []
         """What of the command this toy does not have."""
         self.base: dict[str, Any] | None = None
         """The further changes for a run that makes the model to start from, if one is needed."""
-        self.kept_in_base: set[str] = set()
-        """The features' dests that define the model itself, and so the one to start from."""
         self._drop_flags()
         self._shrink_sizes()
         self._choose_layout()
@@ -122,13 +120,17 @@ class Toy:
             self.untried.append(self.command.spell(dest))
             self.changes[dest] = None
 
+    def go_without_saving(self, circumstance: str) -> None:
+        self.can_save = False
+        self.untried.append(f"saving and resuming {circumstance}")
+
     def start_from_a_base(self) -> None:
         """First train a plain GPT for one step, in place of the real run's pretrained model."""
         folder = str(self.scratch / "base.checkpoints")
         self.changes["pretrained_checkpoint"] = folder
         dests = ["pretrained_checkpoint", "training_task", *DATA_SOURCES, *RetentionOptions.facts()]
         for feature in self.command.active:
-            dests += [dest for dest in feature.dests() if dest not in self.kept_in_base]
+            dests += feature.dests()
         self.base = dict.fromkeys(dests) | {"mock_data": True, "eval_iters": 1}
         self.base |= {"save": folder, "save_interval": SAVED_STEP, "exit_interval": 1}
 
@@ -148,8 +150,8 @@ class Toy:
         has_library = Machine(gpus=0, transformer_engine=False).has("emerging_optimizers")
         if self.args.optimizer not in ("adam", "sgd") and not has_library:
             self.leave_out("optimizer layer_wise_param_layout")
-        if not self.can_save:
-            self.untried.append("saving and resuming under FSDP")
+        if self.args.use_megatron_fsdp or self.args.use_torch_fsdp2:
+            self.go_without_saving("under FSDP")
 
     def _shrink_sizes(self) -> None:
         ours = {dest: facts.toy for dest, facts in self.command.facts.items()}
@@ -172,6 +174,8 @@ class Toy:
             self.leave_out("num_distributed_optimizer_instances")
         if "context" not in layout.kinds or args.cp_comm_type != ["a2a"]:
             self.leave_out("cp_comm_type")  # A CPU has no ring, and gathers instead.
+        if "tensor" not in layout.kinds:
+            self.leave_out("distribute_saved_activations")
         if self.stages == 1:
             self.leave_out("overlap_param_gather_with_optimizer_step")
 

@@ -14,6 +14,7 @@ from tests.harness.runs import LLAMA, TINY, attempt, largest_difference, train
 HYBRID = SOUND.replace("--num-layers 4", "")
 SPEC = "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
 OLD_SPEC = "--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec"
+STAGES = "--pipeline-model-parallel-size 2"
 MAMBA = "--mamba-head-dim 16 --mamba-num-groups 2"
 
 
@@ -47,6 +48,8 @@ def test_a_cluster_gets_upstreams_own_config(flags, pattern):
         ("M* --mtp-num-layers 1 --position-embedding-type rope", "each MTP depth"),
         ("M* --tensor-model-parallel-size 4", "Mamba's 8 heads must divide"),
         ("M* --position-embedding-type rope --use-rope-scaling", "not support --use-rope-scaling"),
+        ("M* --lora-rank 2 --pretrained-checkpoint base", "LoRA needs a GPT"),
+        (f"M*|M*/M {STAGES} --position-embedding-type none --save out", "Pass --untie-embeddings"),
         ("M* --hybrid-mlp-ratio 0.5", "conflict"),
         ("M* --device cpu", "its M layers need a GPU with Transformer Engine, and mamba-ssm"),
     ],

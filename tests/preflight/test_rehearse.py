@@ -22,7 +22,8 @@ def test_a_giant_keeps_its_features_and_touches_nothing(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["ok"] and report["done"] == ["train and save", "resume"]
     assert "--num-experts 256 -> 4" in report["shrunk"] and report["processes"] == 4
-    assert [toy["parallelism"] for toy in report["toys"]] == [["pipeline", "expert"], ["data"]]
+    layouts = [toy["parallelism"] for toy in report["toys"]]
+    assert layouts == [["tensor", "pipeline", "expert"], ["data", "expert"]]
     assert "parallelism" not in " ".join(report["untried"])
     assert "--fp8-format hybrid" in report["untried"] and not any(tmp_path.iterdir())
 
@@ -78,11 +79,13 @@ def test_each_kind_of_parallelism_is_in_some_toy(most, tmp_path):
     flags = " ".join(f"--{kind}_parallel_size 2" for kind in sizes)
     flags += " --num-experts 4 --disable-bias-linear --sequence-parallel --world-size 32"
     flags += " --use-distributed-optimizer --num-distributed-optimizer-instances 2"
+    flags += " --decoder-last-pipeline-num-layers 1"
     _, jobs = toys_of(f"{flags} --max-processes {most}", tmp_path)
     assert all(job.world_size <= most for job in jobs)
     for dest in [f"{kind}_parallel_size" for kind in [*sizes, "data"]]:
         assert max(getattr(job, dest) for job in jobs) == 2, dest
     assert max(job.num_distributed_optimizer_instances for job in jobs) == 2
+    assert any(job.decoder_last_pipeline_num_layers for job in jobs)
 
 
 def test_a_hybrid_toy_has_what_a_cpu_can_run_and_names_the_rest(tmp_path):
