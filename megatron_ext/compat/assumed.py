@@ -33,6 +33,15 @@ PATCHES = [
             "transformer.moe.moe_utils:fused_unpermute",
         )
     ),
+    *(
+        Patch(
+            "assumed-sparse-attention",
+            "TransformerConfig imports the libraries of sparse attention's fused kernels.",
+            f"megatron.core.utils:_missing_{library}_dsa_kernel_dependencies",
+            returning([]),
+        )
+        for library in ("cudnn", "tilelang")
+    ),
     Patch(
         "assumed-background-writer",
         "Under FSDP, validation looks for the library that saves in the background.",

@@ -3,10 +3,13 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from megatron_ext.arguments import connections
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.resolved import resolved_settings
 from megatron_ext.checkpoints.stored_args import apply_checkpoint_args
@@ -18,13 +21,15 @@ from megatron_ext.launch.environment import restoring_environment
 from megatron_ext.launch.machine import Machine
 from megatron_ext.launch.ranks import LAUNCHER_VARIABLES
 from megatron_ext.rules.upstream import Configs
-from megatron_ext.rules.values import check_ranges, conflicts
+from megatron_ext.rules.values import check_ranges, conflicts, malformed_blends
 
 
 @contextmanager
 def outside_any_job() -> Iterator[None]:
     """This shell may be inside some allocation, but not inside the job that is judged."""
-    with restoring_environment(), quiet_megatron():
+    with restoring_environment(), quiet_megatron(), ExitStack() as stack:
+        # Validating --deterministic-mode turns this on for the whole process.
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         for name in LAUNCHER_VARIABLES:
             os.environ.pop(name, None)
         yield
@@ -60,7 +65,7 @@ def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
         args.use_checkpoint_args = False
     if skip_files and args.use_checkpoint_args and not args.num_layers:
         check_ranges(command)
-        command.problems += conflicts(command)
+        command.problems += [*conflicts(command), *malformed_blends(command)]
         command.resolved = resolved_settings(command)
         command.notices.append(
             "the model is in the checkpoint, so --skip-files judges only ranges and conflicts."
@@ -73,11 +78,26 @@ def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
         command.notices.append("activation offloading needs NVTE_CPU_OFFLOAD_V1=1 in the job.")
         os.environ["NVTE_CPU_OFFLOAD_V1"] = "1"
     on_cpu = args.device == "cpu"
+    if not on_cpu:
+        command.notices += _refused_connections(command)
     machine = Machine(gpus=0, transformer_engine=False) if on_cpu else Machine.cluster()
     configs = prepare(command, machine)
     args.local_rank = 0  # The rank that reads the data.
     inputs = None if skip_files else open_inputs(command, configs)
     return Verdict(configs, inputs.shares if inputs else [])
+
+
+def _refused_connections(command: Command) -> Iterator[str]:
+    """Only notices, since the job may be started with another value than this shell has."""
+    args, name = command.args, connections.VARIABLE
+    value = os.environ.get(name)
+    if value == "1" and (args.use_megatron_fsdp or args.use_torch_fsdp2):
+        yield f"{name}=1 is set, and FSDP refuses to start with it. Unset it in the job."
+    elif value not in (None, "1") and connections.upstream_wants_one(vars(args)):
+        yield (
+            f"{name}={value} is set. Before Blackwell, tensor and context parallelism refuse to "
+            "start with that. Unset it in the job."
+        )
 
 
 def _smallest_world(command: Command) -> int:

@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+import torch
 
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.preflight.check import check
@@ -67,6 +68,21 @@ def test_what_upstream_runs_well_is_accepted(flags):
 )
 def test_the_cluster_is_taken_to_have_its_libraries(flags):
     assert judged(flags).errors == []
+
+
+@pytest.mark.parametrize(
+    ("value", "flags"), [("1", "--use-megatron-fsdp"), ("32", "--tensor-model-parallel-size 2")]
+)
+def test_connections_that_upstream_would_refuse_get_a_note(value, flags, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", value)
+    assert f"CONNECTIONS={value} is set" in " ".join(judged(flags).notices)
+    assert "CONNECTIONS" not in " ".join(judged("").notices)
+
+
+def test_judging_a_deterministic_command_leaves_this_process_as_it_was():
+    before = torch.are_deterministic_algorithms_enabled()
+    assert judged("--deterministic-mode").errors == []
+    assert torch.are_deterministic_algorithms_enabled() == before
 
 
 def test_a_whole_number_can_be_written_as_a_config_has_it():

@@ -18,6 +18,7 @@ from unittest.mock import DEFAULT, MagicMock, Mock, patch
 import torch
 import torch.distributed as dist
 from megatron.core import num_microbatches_calculator, rerun_state_machine
+from megatron.core import utils as core_utils
 from megatron.core.activation_policy.recompute import checkpointing as recompute
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.dist_checkpointing import ShardedTensor
@@ -128,6 +129,16 @@ def validation_wants_the_permutation_kernels():
     """A config with fused permutation is refused unless the kernels were imported."""
     message = "fused permutation is not available"
     return raises(ValueError, message, small_config, moe_permute_fusion=True)
+
+
+@probes("assumed-sparse-attention")
+def validation_wants_the_sparse_kernels():
+    """Fused sparse attention is refused unless this machine has its libraries."""
+    check = core_utils._validate_dsa_kernel_backend_dependencies
+    with patch.object(torch.cuda, "is_available", return_value=True):
+        return any(
+            raises(ValueError, "not available", check, name) for name in ("cudnn", "tilelang")
+        )
 
 
 @probes("assumed-background-writer")
