@@ -152,6 +152,7 @@ class Toy:
             self.leave_out("optimizer layer_wise_param_layout")
         if self.args.use_megatron_fsdp or self.args.use_torch_fsdp2:
             self.go_without_saving("under FSDP")
+        self.leave_out("megatron_fsdp_version")  # The second asks for a real GPU.
 
     def _shrink_sizes(self) -> None:
         ours = {dest: facts.toy for dest, facts in self.command.facts.items()}
@@ -254,6 +255,9 @@ class Toy:
             files = f"{_INPUTS} tokenizer_model eod_token special_tokens chat_template"
             changes |= dict.fromkeys(files.split()) | {"extra_vocab_size": None}
             changes |= {"tokenizer_type": "NullTokenizer", "vocab_size": 256, "mock_data": True}
+            # Mock conversations are padded, and the default of -1 is no row of the embedding.
+            changes["null_tokenizer_pad_id"] = 0 if self.command.task.packs_documents else None
+            changes["null_tokenizer_eod_id"] = None
         elif prefixes and "://" not in "".join(prefixes):
             excerpts = (_excerpt(p, self.scratch / f"data{n}") for n, p in enumerate(prefixes))
             changes["data_path"] = [word for prefix in excerpts for word in ("1", prefix)]

@@ -102,6 +102,12 @@ def test_a_flag_that_only_the_toy_cannot_have_is_named(tmp_path):
     assert {"--optimizer-cuda-graph", "--moe-use-norm-before-up-proj"} < set(toy.untried)
 
 
+def test_a_toy_has_a_pad_token_and_an_fsdp_that_a_cpu_can_run(tmp_path):
+    (toy,), (job,) = toys_of("--sft --use-megatron-fsdp --megatron-fsdp-version 2", tmp_path)
+    assert job.null_tokenizer_pad_id in range(job.vocab_size) and job.megatron_fsdp_version == 1
+    assert "--megatron-fsdp-version 2" in toy.untried
+
+
 def test_a_failure_shows_the_exception_and_keeps_the_whole_log(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(SystemExit) as stop:
