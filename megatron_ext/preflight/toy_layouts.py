@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_ext.arguments.lengths import data_parallel_size
 
@@ -22,12 +22,15 @@ class Layout:
     """Each has size 2."""
     copies_experts: bool = False
     """Whether data parallelism also copies each expert, as it does in the real job."""
+    pairs_tensor_kinds: bool = False
+    """Whether experts may be split only where the other layers are."""
 
     def size(self, kind: str) -> int:
         return 2 if kind in self.kinds else 1
 
     def adding(self, kind: str) -> "Layout":
-        return Layout((*self.kinds, kind), self.copies_experts)
+        needed = ["tensor"] if kind == "expert tensor" and self.pairs_tensor_kinds else []
+        return replace(self, kinds=tuple(dict.fromkeys([*self.kinds, *needed, kind])))
 
     @property
     def processes(self) -> int:
@@ -59,7 +62,10 @@ def choose_layouts(args: Namespace, most: int) -> list[Layout]:
     kinds = kinds_of(args)
     expert_ranks = args.expert_model_parallel_size * args.expert_tensor_parallel_size
     stage = args.world_size // args.pipeline_model_parallel_size
-    alone = Layout(copies_experts=bool(args.num_experts) and stage > expert_ranks)
+    # The torch format names its files by the tensor-parallel rank, for experts' shards too.
+    pairs = args.ckpt_format == "torch" and "tensor" in kinds
+    copies_experts = bool(args.num_experts) and stage > expert_ranks
+    alone = Layout(copies_experts=copies_experts, pairs_tensor_kinds=pairs)
     left = [kind for kind in kinds if alone.adding(kind).processes <= most]
     layouts = []
     while left:

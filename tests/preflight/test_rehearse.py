@@ -80,7 +80,9 @@ def test_each_kind_of_parallelism_is_in_some_toy(most, tmp_path):
     flags += " --num-experts 4 --disable-bias-linear --sequence-parallel --world-size 32"
     flags += " --use-distributed-optimizer --num-distributed-optimizer-instances 2"
     flags += " --decoder-last-pipeline-num-layers 1"
-    _, jobs = toys_of(f"{flags} --max-processes {most}", tmp_path)
+    _, jobs = toys_of(f"{flags} --max-processes {most} --ckpt-format torch", tmp_path)
+    # That format cannot hold experts that are split further than the other layers.
+    assert all(job.expert_tensor_parallel_size <= job.tensor_model_parallel_size for job in jobs)
     assert all(job.world_size <= most for job in jobs)
     for dest in [f"{kind}_parallel_size" for kind in [*sizes, "data"]]:
         assert max(getattr(job, dest) for job in jobs) == 2, dest
