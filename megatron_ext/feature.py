@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from megatron_ext import registry
+
 if TYPE_CHECKING:
     from argparse import Namespace
 
@@ -39,14 +41,15 @@ _REGISTRY = "megatron_ext.features:BUILT_IN"
 
 
 def registered_features() -> tuple[type[Feature], ...]:
-    return tuple(pkgutil.resolve_name(name) for name in pkgutil.resolve_name(_REGISTRY))
+    built_in = [pkgutil.resolve_name(name) for name in pkgutil.resolve_name(_REGISTRY)]
+    return (*built_in, *registry.FEATURES.values())
 
 
 class Feature:
     name: ClassVar[str]
     """Its heading in --help."""
     options: ClassVar[type[Options] | None] = None
-    switch: ClassVar[str]
+    switch: ClassVar[str] = ""
     """The dest of the flag that turns it on."""
     has_own_activations: ClassVar[bool] = False
     """Whether it keeps some that `plan` does not count, and so must mention."""
@@ -71,6 +74,9 @@ class Feature:
         return [cls.switch, *(dest for group in cls.option_groups() for dest in group.facts())]
 
     # The flags, in the order of validation.
+
+    def set_defaults(self) -> None:
+        """Right after parsing, even if the feature is off. The saved config has these values."""
 
     def restore(self, stored: Namespace) -> None:
         """For --use-checkpoint-args. It is called even if the feature is off."""
@@ -175,10 +181,7 @@ class Task(Feature):
         return [*super().option_groups(), *cls.own_options]
 
     def is_chosen(self) -> bool:
-        return self.args.training_task == self.task_name
-
-    def set_defaults(self) -> None:
-        """Right after parsing, if --task names this task. The saved config has these values."""
+        return getattr(self.args, "megatron_ext_task", None) == self.task_name
 
     def needs_data_path(self) -> bool:
         return True

@@ -14,6 +14,13 @@ settings.load_profile("quick")
 import_megatron()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"ranks", "te_ranks"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # What has been imported need not be searched after each test.
 
@@ -46,10 +53,12 @@ def corpus(tmp_path_factory):
 @pytest.fixture
 def argv(monkeypatch):
     """Sets `sys.argv`, and undoes what validation does to the environment."""
+    from megatron_ext.drop_in import let_go
     from megatron_ext.launch.environment import restoring_environment
 
     with restoring_environment():
         yield lambda flags: monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *flags.split()])
+        let_go()
 
 
 @pytest.fixture

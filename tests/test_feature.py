@@ -1,9 +1,11 @@
 """The interface between the core and its features."""
 
 import argparse
+import json
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ from megatron_ext.preflight import toy
 from megatron_ext.rules import hardware, layout, support, values
 from tests.harness.checking import judged
 from tests.harness.processes import ROOT
-from tests.harness.runs import train
+from tests.harness.runs import TINY, train
 
 PACKAGE = Path(megatron_ext.__file__).parent
 
@@ -63,7 +65,7 @@ def test_each_dest_in_a_table_exists():
     parser = build_parser()
     named = {dest for group in exclusive.EXCLUSIVE for dest in group}
     named |= {need.split("=")[0] for facts in parser.facts.values() for need in facts.needs}
-    named |= {feature.switch for feature in registered_features()}
+    named |= {feature.switch for feature in registered_features() if feature.switch}
     named |= {*" ".join(values._RANGES.values()).split(), *toy._SIZES}
     for module in (exclusive, hardware, layout, support, toy, ema, lora, ptuning, retro_rules):
         for name, table in vars(module).items():
@@ -73,19 +75,40 @@ def test_each_dest_in_a_table_exists():
     assert named - {action.dest for action in parser._actions} == set()
 
 
-def test_parsing_loads_no_heavy_library():
+@pytest.mark.slow
+def test_a_plain_run_needs_only_a_small_core_and_features_import_little(corpus, tmp_path):
     code = """
-import sys
-from megatron_ext.compat.imports import import_megatron
-import_megatron()
-before = set(sys.modules)
+import json, sys
+import megatron_ext.features
+listed = megatron_ext.features.BUILT_IN
+megatron_ext.features.BUILT_IN = listed[:1]
+megatron_ext.pretrain()
+before = dict(sys.modules)
+megatron_ext.features.BUILT_IN = listed
 from megatron_ext.arguments.parsing import read_command
 read_command([])
-heavy = ("faiss", "h5py", "transformers", "megatron_ext.convert", "megatron_ext.inference")
-print(sorted(name for name in set(sys.modules) - before if name.startswith(heavy)))
+core = [each.__file__ for name, each in before.items() if name.startswith("megatron_ext")]
+print(json.dumps({"core": core, "later": sorted(sys.modules.keys() - before.keys())}))
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout.strip() == "[]", result.stderr
+    flags = f"{TINY} --data-path {corpus} --save {tmp_path}".split()
+    result = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True)
+    assert result.returncode == 0 and (tmp_path / "iter_0000005").is_dir(), result.stderr
+    found = json.loads(result.stdout.splitlines()[-1])
+    assert 5_000 < sum(len(Path(path).read_text().splitlines()) for path in found["core"]) < 12_000
+    heavy = (
+        "faiss",
+        "h5py",
+        "mlflow",
+        "transformers",
+        "megatron_ext.convert",
+        "megatron_ext.infer",
+    )
+    assert [name for name in found["later"] if name.startswith(heavy)] == []
+
+
+def test_no_folder_is_a_heap():
+    sizes = Counter(path.parent for path in PACKAGE.rglob("*.py") if path.name != "__init__.py")
+    assert [folder.name for folder, modules in sizes.items() if modules > 15] == []
 
 
 @pytest.mark.parametrize(
@@ -140,3 +163,23 @@ def test_the_worked_example(example, corpus):
     refused = judged("--neftune-alpha 5 --dataloader-inter-document-masking").errors
     assert refused == ["NEFTune does not support --dataloader-inter-document-masking."]
     assert len(example.splitlines()) < 60
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["task: ${oc.env:NO_SUCH_VARIABLE,ptune}", "task: ptune\nvars: {task: sst2}", "task: [ptune]"],
+)
+def test_yaml_names_a_task_in_any_of_its_ways(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    findings = judged(f"--config {tmp_path}/a.yaml --load x --classes a b", base="--skip-files")
+    assert findings.errors == [] and findings.values["--task"]["value"] == "ptune"
+
+
+def test_a_scripts_own_task_flags_stay_its_own(argv):
+    def provider(parser):
+        parser.add_argument("--training-task", default="sft")
+        return parser
+
+    argv("--task RACE")
+    args = megatron_ext.parse_args(provider, ignore_unknown_args=True)
+    assert args.training_task == "sft" and not args.sft

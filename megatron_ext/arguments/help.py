@@ -72,7 +72,7 @@ def _common(parser: ArgumentParser) -> Sections:
     sections: Sections = {}
     for title, names in _COMMON.items():
         sections[title] = [_brief(flags[f"--{n}"]) for n in names.split() if f"--{n}" in flags]
-    switches = {"training_task", *(feature.switch for feature in registered_features())}
+    switches = {"megatron_ext_task", *(feature.switch for feature in registered_features())}
     sections["features"] = [_brief(each) for each in parser._actions if each.dest in switches]
     # What a sub-command, a task or a user's script adds is shown in full, and last, so in sight.
     of_any_run = set(getattr(parser, "own_defaults", {}))

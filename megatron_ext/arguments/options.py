@@ -14,11 +14,11 @@ from typing import Any, Self
 class Role(Enum):
     """What a flag is to a checkpoint. --use-checkpoint-args restores all three kinds."""
 
-    SHAPE = auto()
+    SHAPE = "shape"
     """It decides which weights there are, so another value is an error."""
-    MEANING = auto()
+    MEANING = "meaning"
     """It changes what the same weights compute, so another value gets a note."""
-    RESTORED = auto()
+    RESTORED = "restored"
     """Another value is the user's business."""
 
 
@@ -77,7 +77,7 @@ def option(
     at_most: float | None = None,
     below: float | None = None,
     needs: str | tuple[str, ...] = (),
-    checkpoint: Role | None = None,
+    checkpoint: Role | str | None = None,
     toy: int | InToy | None = None,
     uses: tuple[Use, ...] = (Use.TRAIN,),
     **argparse_options: Any,
@@ -94,7 +94,7 @@ def option(
     facts = Facts(
         range=None if bounds == Range() else bounds,
         needs=(needs,) if isinstance(needs, str) else needs,
-        checkpoint=checkpoint,
+        checkpoint=Role(checkpoint) if checkpoint else None,
         toy=toy,
         uses=uses,
     )

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, get_type_hints
 from megatron.training.argument_utils import ArgumentGroupFactory
 from megatron.training.arguments import add_megatron_arguments
 
+from megatron_ext import registry
 from megatron_ext.arguments.options import Options, Use
 from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.arguments.run_options import EXTRA_CHOICES, OPTION_GROUPS
@@ -26,6 +27,7 @@ ArgumentsProvider = Callable[[ArgumentParser], ArgumentParser]
 
 # The variables that give some of upstream's flags their defaults.
 _READ_BY_UPSTREAM = ("WORLD_SIZE", "LOCAL_RANK")
+_REGISTERED = {"tokenizer_type": registry.TOKENIZERS, "optimizer": registry.OPTIMIZERS}
 
 
 class Parser(ArgumentParser):
@@ -36,7 +38,8 @@ class Parser(ArgumentParser):
         options |= {"usage": "%(prog)s FLAGS", "allow_abbrev": False, "conflict_handler": "resolve"}
         super().__init__(**options)
         self.own_defaults: dict[str, Any] = {}
-        """From before any provider changed the parser."""
+        self.own_actions: list[Action] = []
+        """These two are from before any provider changed the parser."""
         self.rejected: list[tuple[Action, list[str], str]] = []
 
     def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
@@ -77,8 +80,9 @@ def _expectation(action: Action, words: list[str], error: Exception) -> str:
 
 def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
     """The parser of a training run."""
+    registered: Any = (registered_features(), *map(tuple, _REGISTERED.values()))
     variables = map(os.getenv, _READ_BY_UPSTREAM)
-    parser = copy.deepcopy(_base_parser(str(registered_features()), sys.argv[0], *variables))
+    parser = copy.deepcopy(_base_parser(registered, sys.argv[0], *variables))
     return (provider(parser) if provider else None) or parser
 
 
@@ -91,15 +95,16 @@ def _base_parser(*_cache_key: object) -> ArgumentParser:
     tasks = dict.fromkeys(
         each.task_name for each in registered_features() if issubclass(each, Task)
     )
-    # Under another dest than "task", which is one that users' scripts declare.
+    # Under a dest that no user's script declares.
     parser.add_argument_group("megatron_ext task").add_argument(
         "--task",
-        dest="training_task",
+        dest="megatron_ext_task",
         choices=list(tasks),
         help="What the run trains for. By default it pretrains, unless a flag names another task.",
     )
     add_feature_options(parser, Use.TRAIN)
     _add_our_choices(parser)
+    parser.own_actions = list(parser._actions)
     parser.own_defaults = {action.dest: action.default for action in reversed(parser._actions)}
     return parser
 
@@ -138,6 +143,7 @@ def build_tool_parser(name: str, description: str | None, **groups: type) -> Arg
     parser = Parser(prog=f"megatron-ext {name}", description=description)
     for title, options in groups.items():
         add_options(parser, title.replace("_", " "), options)
+    parser.add_argument("--plugin", action="append", help="Python code to import first.")
     _add_our_choices(parser)
     return parser
 
@@ -165,6 +171,9 @@ def borrow_arguments(parser: ArgumentParser, title: str, dests: Collection[str])
 
 def _add_our_choices(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_ext choices")
+    for action in parser._actions:
+        if action.choices and action.dest in _REGISTERED:
+            action.choices = [*dict.fromkeys([*action.choices, *_REGISTERED[action.dest]])]
     originals = [each for each in parser._actions if each.choices and each.dest in EXTRA_CHOICES]
     for original in originals:
         dest = original.dest

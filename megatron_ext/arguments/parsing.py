@@ -6,12 +6,12 @@ import os
 import shlex
 from argparse import Action, ArgumentParser
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import Any
 
 from megatron.training.utils import setup_multi_storage_client
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.legacy.defaults import apply_release
 from megatron_ext.arguments.legacy.flags import FlagMigration, migration_of
 from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parser import ArgumentsProvider, add_options, build_parser
@@ -20,6 +20,9 @@ from megatron_ext.arguments.yaml.merging import ConfigFile, read_config_files, s
 from megatron_ext.errors import Omission, UsageError
 from megatron_ext.feature import Task, registered_features
 from megatron_ext.launch.ranks import fill_in_ranks, require_numbers
+from megatron_ext.registry import load_plugin
+
+_HELP = ("-h", "--help")
 
 
 def read_command(
@@ -28,10 +31,45 @@ def read_command(
     """Parse `argv`. Mistakes are collected in the result's `problems`."""
     require_numbers(os.environ)
     command = Command(build_parser(provider))
-    command.features = [kind(command) for kind in registered_features()]
     words = split_words(argv, command.parser._option_string_actions)
     files = read_config_files(command, words)
-    _add_options_of_task(command, words, files)
+    # --plugin and --task add flags, so a command that has one is parsed again with those.
+    others = [each for each in words if each.flag not in _HELP]
+    with suppress(UsageError) if others != words else nullcontext():  # Help needs no other flag.
+        _read(command, others, files, ignore_unknown)
+    plugins = [load_plugin(name) for name in _own_value(command, "plugin") or []]
+    task = _own_value(command, "megatron_ext_task")
+    if plugins or task or others != words:
+        command = Command(build_parser(provider))
+        _read(command, words, files, ignore_unknown, task)
+    if plugins:
+        command.override("plugin", list(dict.fromkeys(plugins)))
+    if task:
+        command.restore_removed()
+    for feature in command.features:
+        feature.set_defaults()
+    return command
+
+
+def _own_value(command: Command, dest: str) -> Any:
+    """`None` if a provider has taken the flag away, or has given it a meaning of its own."""
+    is_ours = command.actions.get(dest) in getattr(command.parser, "own_actions", ())
+    return getattr(command.args, dest, None) if is_ours else None
+
+
+def _read(
+    command: Command,
+    words: list[Setting],
+    files: list[ConfigFile],
+    ignore_unknown: bool,
+    task: str | None = None,
+) -> None:
+    command.features = [kind(command) for kind in registered_features()]
+    for feature in command.features:
+        if isinstance(feature, Task) and feature.task_name == task:
+            for options in feature.own_options:
+                add_options(command.parser, f"megatron_ext {feature.name}", options)
+                command.own_defaults.update(vars(options()))
     typed = list(_recognized(command, words, ignore_unknown))
     inherited = list(_recognized(command, settings_from_configs(command, files, typed), False))
     if os.environ.get("USE_FLUX_OVERLAP", "0").lower() not in ("", "0", "false"):
@@ -39,9 +77,6 @@ def read_command(
     # The last setting wins. Words before the first flag must stay in front, or a flag takes them.
     leading = [setting for setting in typed if not setting.flag]
     _parse(command, [*leading, *inherited, *typed[len(leading) :]], ignore_unknown)
-    if command.dated_by or command.given("megatron_version") or command.given("rampup_batch_size"):
-        command.restore_removed()
-        apply_release(command)
 
     args = command.args
     if getattr(args, "yaml_cfg", None):
@@ -53,27 +88,6 @@ def read_command(
         args.enable_msc = False
     with suppress(RuntimeError):  # Its package is missing, which is judged for the machine later.
         setup_multi_storage_client(getattr(args, "enable_msc", False))
-    if getattr(args, "training_task", None):
-        command.restore_removed()
-        for task in command.features:
-            if isinstance(task, Task) and task.is_chosen():
-                task.set_defaults()
-    return command
-
-
-def _add_options_of_task(command: Command, typed: list[Setting], files: list[ConfigFile]) -> None:
-    """They must be declared before parsing, so --task is read from the words themselves."""
-    parser = command.parser
-    if getattr(parser._option_string_actions.get("--task"), "dest", None) != "training_task":
-        return
-    entries = [entry for file in files for entry in file.entries]
-    names = [entry.value for entry in entries if entry.path[-1] == "task" and entry.value]
-    names += [" ".join(setting.values) for setting in typed if setting.flag == "--task"]
-    for task in command.features:
-        if isinstance(task, Task) and [task.task_name] == names[-1:]:
-            for options in task.own_options:
-                add_options(parser, f"megatron_ext {task.name}", options)
-                command.own_defaults.update(vars(options()))
 
 
 def read_tool_command(
@@ -128,7 +142,7 @@ def _recognized(
             and not (migration.kind == "gone" and flag is None and ignore_unknown)
         ):
             yield from _modernized(command, setting, migration)
-        elif flag:
+        elif flag and not (ignore_unknown and _is_anothers_task(flags[flag], setting)):
             yield dataclasses.replace(setting, flag=flag)
         elif ignore_unknown:
             command.notices.append(f"ignoring the unknown flag {setting}")
@@ -136,6 +150,12 @@ def _recognized(
             close = difflib.get_close_matches(setting.flag, flags, n=1, cutoff=0.7)
             hint = f"Did you mean {close[0]}?" if close else "--help WORD finds flags."
             command.problems.append(Omission(f"unknown flag {setting}. {hint}"))
+
+
+def _is_anothers_task(action: Action, setting: Setting) -> bool:
+    """Scripts that parse twice have a --task of their own, which the first parser passes over."""
+    is_known = " ".join(setting.values) in (action.choices or ())
+    return action.dest == "megatron_ext_task" and not is_known
 
 
 def _modernized(command: Command, old: Setting, migration: FlagMigration) -> Iterator[Setting]:

@@ -40,6 +40,10 @@ class ScriptOptions(Options):
     """A YAML file of flags, or the name of a recipe. Repeatable: later files win, and typed flags
     win over all."""
 
+    plugin: list[str] | None = option(None, action="extend", metavar="FILE_OR_MODULE")
+    """Python code to import first. It can register tokenizer types, optimizers and features, and
+    hold a --spec. Any sub-command takes this flag."""
+
     megatron_version: str | None = None
     """The release that this script was written for, from 0.10. Restores its defaults."""
 

@@ -122,6 +122,7 @@ def _differences(command: Command, stored: Namespace) -> tuple[Differences, Diff
         ours = feature.describe(Namespace(**vars(args) | feature.stored()))
         if feature.switch in theirs and not ours:  # That one difference says it all.
             theirs = {feature.switch: theirs[feature.switch]}
+            ours = {feature.switch: getattr(args, feature.switch)}
         found |= {name: (was, ours.get(name)) for name, was in theirs.items()}
 
     roles = architecture.roles()

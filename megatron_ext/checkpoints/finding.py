@@ -1,5 +1,6 @@
 """From the path that a user gives to one step's folder. Every command takes the same paths."""
 
+import re
 from pathlib import Path
 
 from megatron.training.checkpointing import checkpoint_exists, get_load_checkpoint_path
@@ -12,7 +13,8 @@ from megatron_ext.errors import UsageError
 def run_and_step(path: str, asked: int | None) -> tuple[str, int | None]:
     """`path` is a run's folder, or one step's inside it. `asked` is --ckpt-step."""
     folder = Path(path).absolute()
-    step = folders.step_of(folder)
+    number = re.fullmatch(r"iter_(\d+)", folder.name)  # With or without its leading zeros.
+    step = int(number[1]) if number else None
     is_a_step = step is not None or folder.name == "release"
     if not is_a_step or "://" in path or checkpoint_exists(path):
         return path, asked

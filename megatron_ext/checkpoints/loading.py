@@ -35,21 +35,21 @@ def load_into(
     command: Command,
     checkpoint: Checkpoint | None,
     upstream: Callable[..., Any],
-    chunks: Any,
+    model: Any,
     optimizer: Any,
     *more: Any,
     **options: Any,
 ) -> Any:
-    """In place of `upstream`, which is Megatron's `load_checkpoint`."""
+    """In place of `upstream`, Megatron's `load_checkpoint`. `model` is a list of chunks."""
     make_adam_resumable(optimizer)
     if checkpoint is None:  # Only Megatron can find one in a node's own storage.
-        return upstream(chunks, optimizer, *more, **options)
-    load = Load(checkpoint, unwrap_model(chunks), optimizer, options)
+        return upstream(model, optimizer, *more, **options)
+    load = Load(checkpoint, unwrap_model(model), optimizer, options)
     other_kernels.accept_local_names(load.models)
     if checkpoint.is_resumed and optimizer is not None and not command.args.no_load_optim:
-        require_same_order(checkpoint, chunks, optimizer)
+        require_same_order(checkpoint, model, optimizer)
     if checkpoint.base:
-        load.options |= _load_base(command, checkpoint.base, upstream, chunks)
+        load.options |= _load_base(command, checkpoint.base, upstream, model)
     for feature in command.active:
         feature.before_load(load)
     if checkpoint.shapes:
@@ -57,7 +57,7 @@ def load_into(
 
     is_torch_format = any(checkpoint.folder.glob("mp_rank_*"))
     with other_kernels.renaming_weights(load.models if is_torch_format else []) as missing:
-        result = upstream(chunks, optimizer, *more, **load.options)
+        result = upstream(model, optimizer, *more, **load.options)
     # In the torch format, upstream answers a missing weight with a print, and goes on.
     lacking = [name for name in missing if not any(is_new(name) for is_new in load.may_lack)]
     if lacking:

@@ -52,6 +52,11 @@ def settle_step(command: Command) -> None:
             root, step = run_and_step(getattr(args, dest), args.ckpt_step)
             if not checkpoint_exists(root):
                 continue
+            if args.non_persistent_ckpt_type and root != getattr(args, dest):
+                raise UsageError(
+                    f"{command.spell(dest)} names one step, but --non-persistent-ckpt-type would "
+                    "load a later one. Leave one of them out."
+                )
             setattr(args, dest, root)
             # Megatron itself compares a non-persistent checkpoint with the tracked one.
             is_megatrons_choice = args.non_persistent_ckpt_type

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shlex
 from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -14,6 +15,8 @@ from megatron_ext.checkpoints import architecture
 from megatron_ext.checkpoints.finding import run_and_step
 from megatron_ext.checkpoints.folders import step_to_load
 from megatron_ext.compat.storages import on_the_host
+from megatron_ext.errors import UsageError
+from megatron_ext.registry import PLUGINS
 from megatron_ext.rules.upstream import as_usage_error
 
 _TOKENIZER_FILES = """
@@ -93,6 +96,19 @@ def _restore(command: Command, restored: Namespace, stored: Namespace, root: str
         is_on_base = args.base_checkpoint and hasattr(stored, "frozen_base")
         vars(restored).update(tokenizer_paths(stored, args.base_checkpoint if is_on_base else root))
 
+    spec = restored.spec
+    is_allowed = not spec or spec[0] in ("local", *PLUGINS) or spec[0].startswith("megatron.core.")
+    if not (is_allowed or command.user_wrote("spec")):
+        raise UsageError(
+            f"the checkpoint's layers are those of --spec {shlex.join(spec)}, and a checkpoint "
+            f"cannot import code. If you trust it, pass --plugin {shlex.quote(spec[0])}."
+        )
+    known = getattr(command.actions.get("tokenizer_type"), "choices", None)
+    if known and same_tokenizer and restored.tokenizer_type not in (None, *known):
+        raise UsageError(
+            f"the checkpoint's tokenizer is a {restored.tokenizer_type}, which is unknown here. "
+            "Pass the --plugin that has it, or another --tokenizer-type."
+        )
     for dest, value in vars(restored).items():
         command.inherit(dest, value)
     for feature in command.features:

@@ -10,8 +10,10 @@ from contextlib import ExitStack
 
 import megatron_ext
 from megatron_ext import features
+from megatron_ext.arguments.settings import split_words
 from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.errors import reporting_mistakes
+from megatron_ext.registry import load_plugin
 
 _OWN_COMMANDS = {
     "train": "train a GPT with Megatron-LM's flags",
@@ -58,6 +60,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             words[1:] = stack.enter_context(expanded(words[1:]))
         load_megatron_for([*words, "--device=cpu"] if command in _ON_THE_CPU else words)
+        for setting in split_words(words):  # Before any parser is built: they can add flags.
+            if setting.flag == "--plugin" and setting.values:
+                load_plugin(setting.values[0])
         try:
             importlib.import_module(COMMANDS[command][0]).main(words[1:])
         except BrokenPipeError:  # Its reader, such as `head`, has seen enough.

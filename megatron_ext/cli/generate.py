@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
         _check_prompt_flags(options)
         prompts = read_prompts(options)
 
-    with open_model(command, "--transformer-impl", "torch") as model, ExitStack() as stack:
+    with open_model(command, prefers_cache=True) as model, ExitStack() as stack:
         is_fixed = command.given("max_new_tokens")
         needed = decoding.max_new_tokens if is_fixed else max(1, decoding.min_new_tokens)
         encoded = encode_prompts(prompts, model, options, needed)

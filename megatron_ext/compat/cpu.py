@@ -134,6 +134,19 @@ def _swap_torch_everywhere(old: ModuleType, new: ModuleType) -> None:
             _swap_torch(module, old, new)
 
 
+@contextmanager
+def viewed_from(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """Give the view to a script's own modules too, which ask for CUDA as Megatron's do."""
+    swapped = [names for names in namespaces if names.get("torch") is torch]
+    for names in swapped:
+        names["torch"] = _TORCH_VIEW
+    try:
+        yield
+    finally:
+        for names in swapped:
+            names["torch"] = torch
+
+
 class _ViewLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)

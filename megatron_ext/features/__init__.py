@@ -7,9 +7,11 @@ and heavy libraries only inside its hooks. No feature imports another.
 # Hooks are called in this order. An export, for one, takes the average before it merges adapters.
 BUILT_IN = (
     "megatron_ext.training.pretraining:Pretraining",
+    "megatron_ext.features.older_defaults:OlderDefaults",
     "megatron_ext.features.sft:SFT",
     "megatron_ext.features.ptuning:PTuning",
     "megatron_ext.features.retro:Retro",
+    "megatron_ext.features.retro:ChunkLength",
     "megatron_ext.features.hybrid:Hybrid",
     "megatron_ext.features.tightened:TightenedRules",
     "megatron_ext.features.profiling:Profiling",
@@ -18,6 +20,10 @@ BUILT_IN = (
     "megatron_ext.features.distillation:Distillation",
     "megatron_ext.features.skipping:Skipping",
     "megatron_ext.features.heartbeat:Heartbeat",
+    "megatron_ext.features.optimizers:Optimizers",
+    "megatron_ext.features.tracking:Tracking",
+    "megatron_ext.features.plugin_models:PluginModels",
+    "megatron_ext.features.callers_masks:CallersMasks",
 )
 
 # The features' sub-commands: the module here that has `main`, and the line for --help.

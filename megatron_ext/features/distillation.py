@@ -19,7 +19,7 @@ from megatron.training.distillation import get_logits_saver, utils
 from megatron.training.global_vars import get_run_config
 
 from megatron_ext.checkpoints.folders import TRACKER, steps_in
-from megatron_ext.errors import require
+from megatron_ext.errors import UsageError, reporting_mistakes, require
 from megatron_ext.feature import Feature, Save
 from megatron_ext.files.atomic import write_atomically
 from megatron_ext.files.versions import require_known_version
@@ -69,7 +69,7 @@ class Distillation(Feature):
             yield from _unfit_teacher(config, Path(student.directory), student.ignore_hash)
 
     def callbacks(self, run: Run) -> dict[str, Callback]:
-        return {"KeepLogits": KeepLogits()} if self.args.logits_load_directory else {}
+        return {"Student": Student()} if self.args.logits_load_directory else {}
 
     def around_save(self, save: Save) -> Save:
         if self.args.logits_save_directory and not self.args.async_save:
@@ -113,7 +113,7 @@ def _unfit_teacher(config: PretrainConfigContainer, folder: Path, any_data: bool
 def _samples(config: PretrainConfigContainer) -> dict[str, Any]:
     """What decides the samples, but is not in upstream's hash of them."""
     dataset = config.data.dataset
-    return {"--seq-length": dataset.sequence_length, "--split": dataset.split}
+    return {"--seq-length": dataset.sequence_length, "--split": dataset.split} if dataset else {}
 
 
 def _other_samples(folder: Path, config: PretrainConfigContainer) -> Iterator[str]:
@@ -143,12 +143,21 @@ def save_with_logits(save: Save, step: int, /, *args: Any, **options: Any) -> No
         write_atomically(Path(config.checkpoint.save, TRACKER), str(step).encode())
 
 
-class KeepLogits(Callback):
-    """The cross-entropy overwrites fp32 logits, and the student's KL term reads them afterwards."""
+class Student(Callback):
+    """Sees to it that the KL term has its logits, and is part of the loss."""
 
     def on_train_start(self, context: CallbackContext) -> None:
+        # The cross-entropy overwrites fp32 logits, and the KL term reads them afterwards.
         if head := getattr(unwrap_model(context.model)[-1], "output_layer", None):
             head.register_forward_hook(_copied)
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        if context.loss_dict and "logits distillation loss" not in context.loss_dict:
+            with reporting_mistakes():  # Here, since a script has nothing that would.
+                raise UsageError(
+                    "--logits-load-dir has no effect with this loss function. Use that of "
+                    "megatron.training.losses.build_loss_func."
+                )
 
 
 def _copied(module: torch.nn.Module, inputs: Any, result: tuple) -> tuple:

@@ -13,7 +13,6 @@ import torch
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
-from megatron_ext.errors import UsageError
 from megatron_ext.inference.decode_layer import decoding_forward
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
@@ -117,15 +116,10 @@ class _ShiftedRotary(nn.Module):
 
 @contextmanager
 def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]:
-    """Inside, each forward pass of `gpt` takes only the tokens that are new, without dropout."""
-    layers = gpt.decoder.layers
-    if not all(isinstance(each.self_attention.core_attention, FusedAttention) for each in layers):
-        raise UsageError("generating needs --transformer-impl torch.")
+    """Inside, each forward pass of `gpt` takes only the tokens that are new."""
     stepper = Stepper()
     stand_ins = {FusedAttention: _CachedAttention, **stand_ins}
     with ExitStack() as undo, without_cudnn(next(gpt.parameters()).device):
-        undo.callback(gpt.train, gpt.training)
-        gpt.eval()
         for owner in list(gpt.modules()):
             for name, child in list(owner.named_children()):
                 kind = _ShiftedRotary if name == "rotary_pos_emb" else stand_ins.get(type(child))

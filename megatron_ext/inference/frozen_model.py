@@ -31,7 +31,7 @@ _LIKE_THE_JOB = f"""
 
 
 def load_frozen_model(job: Job, path: str | os.PathLike[str], *flags: str) -> list[Any]:
-    """This rank's chunks of the checkpoint at `path`, of any architecture, in the job's layout.
+    """This rank's chunks of the checkpoint at `path`, in the job's layout.
 
     Every rank must call it, once Megatron has built its process groups. The job's own random
     state is left as it is. `flags` are added to those that the checkpoint holds.
@@ -41,6 +41,12 @@ def load_frozen_model(job: Job, path: str | os.PathLike[str], *flags: str) -> li
         inputs = open_inputs(command, prepare(command, Machine.detect()))
     if inputs is None or command.problems:
         raise UsageError(*command.problems)
+    ours, theirs = job.inputs.tokenizer, inputs.tokenizer
+    size = ours.vocab_size
+    if theirs.vocab_size != size or theirs.fingerprint(size) != ours.fingerprint(size):
+        raise UsageError(
+            f"{path} has another tokenizer than this run, so its ids mean other things."
+        )
     config = inputs.configs.config
     groups = ProcessGroupCollection.use_mpu_process_groups()
     with as_the_current_run(command.args, config):

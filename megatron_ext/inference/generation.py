@@ -1,7 +1,8 @@
 """From prompts' tokens to their continuations' text."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,6 +30,8 @@ class Generator:
     def __init__(self, model: LanguageModel, options: DecodingOptions) -> None:
         if options.speculative and not model.gpt.config.mtp_num_layers:
             raise UsageError("--speculative drafts with MTP depths, and this model has none.")
+        if options.speculative and not model.has_cache:
+            raise UsageError("--speculative needs our own layers, and this model has others.")
         self.model = model
         self.options = options
         self.tally = Tally()
@@ -41,10 +44,10 @@ class Generator:
         batches: dict[tuple[int, int], list[int]] = {}
         for number, prompt in enumerate(prompts):
             limit = min(self.options.max_new_tokens, self.model.max_length + 1 - len(prompt))
-            is_alone = self.model.retriever or self.options.speculative
+            is_alone = self.model.retriever or self.options.speculative or not self.model.has_cache
             batches.setdefault((limit, number if is_alone else 0), []).append(number)
         found: dict[int, list[Hypothesis]] = {}
-        with stepping(self.model.gpt, self.model.stand_ins) as stepper:
+        with self._decoding() as stepper:
             for (limit, _), numbers in batches.items():
                 results = self._continue(stepper, [prompts[n] for n in numbers], limit)
                 found.update(zip(numbers, results, strict=True))
@@ -53,11 +56,23 @@ class Generator:
             for number, prompt in enumerate(prompts)
         ]
 
+    @contextmanager
+    def _decoding(self) -> Iterator[Stepper | None]:
+        gpt = self.model.gpt
+        with ExitStack() as stack:
+            stack.callback(gpt.train, gpt.training)  # A job's model goes on training afterwards.
+            gpt.eval()
+            yield (
+                stack.enter_context(stepping(gpt, self.model.stand_ins))
+                if self.model.has_cache
+                else None
+            )
+
     def _continue(
-        self, stepper: Stepper, prompts: list[list[int]], limit: int
+        self, stepper: Stepper | None, prompts: list[list[int]], limit: int
     ) -> list[list[Hypothesis]]:
         stops = self._has_stop_string if self.options.stop else None
-        if self.options.speculative:
+        if stepper and self.options.speculative:
             tokens = speculate(self.model, stepper, prompts[0], limit, self.ends, stops, self.tally)
             return [[Hypothesis(tokens)]]
         options = dataclasses.replace(self.options, max_new_tokens=limit)

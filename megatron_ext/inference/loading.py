@@ -18,18 +18,22 @@ from megatron_ext.arguments.options import Use
 from megatron_ext.arguments.parser import add_feature_options
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.checkpoints.finding import require_step
+from megatron_ext.checkpoints.stored_args import read_stored_args
 from megatron_ext.inference.frozen_model import WEIGHTS_ONLY
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.job.model_config import embedding_ranks
 from megatron_ext.job.start import Job, started
-from megatron_ext.rules.upstream import set_up_errors_as_usage
+from megatron_ext.rules.upstream import as_usage_error, set_up_errors_as_usage
 
 
 @contextmanager
-def open_checkpoint(folder: str | os.PathLike[str], *flags: str) -> Iterator[LanguageModel]:
+def open_checkpoint(
+    folder: str | os.PathLike[str], *flags: str, prefers_cache: bool = False
+) -> Iterator[LanguageModel]:
     """The model in `folder`, in the layout and precision of `flags`. It lives for the block.
 
-    This starts a job of its own. Inside a running one, use `inference.frozen_model`.
+    This starts a job of its own. Inside a running one, use `inference.frozen_model`. Only our own
+    kernels have a cache for decoding, so `prefers_cache` takes them unless the model has a --spec.
     """
     path = os.fspath(folder)
     command = read_command(
@@ -37,6 +41,11 @@ def open_checkpoint(folder: str | os.PathLike[str], *flags: str) -> Iterator[Lan
     )
     command.reads_data = False
     require_step(path, command.args.ckpt_step, [], "--load")
+    if prefers_cache:
+        with as_usage_error(command):
+            restored, _ = read_stored_args(command.args, "load")
+        if not restored.spec:
+            command.override("transformer_impl", "torch")
     # Standard output is for results alone.
     results = sys.stdout
     chatter = sys.stderr if command.args.verbose else io.StringIO()

@@ -14,6 +14,7 @@ from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.decode_layer import linear
 from megatron_ext.job.start import Job
+from megatron_ext.kernels.attention import FusedAttention
 
 
 @dataclass
@@ -31,6 +32,8 @@ class LanguageModel:
     """From the `tokens` and `before` of `hidden`, what cross-attention reads."""
     stand_ins: dict[type, type] = field(default_factory=dict)
     """For a feature's modules: the class that takes each one's place while decoding."""
+    is_custom: bool = False
+    """Whether only its own `forward` knows what it computes. `hidden` then gives the logits."""
 
     @classmethod
     def in_job(cls, job: Job, chunks: list[Any]) -> Self:
@@ -48,8 +51,15 @@ class LanguageModel:
         return cls(gpt, tokenizer, vocabulary, args.max_position_embeddings, args.seq_length)
 
     @property
+    def has_cache(self) -> bool:
+        """Without one, each new token costs a pass over the whole text."""
+        layers = [] if self.is_custom else self.gpt.decoder.layers
+        attentions = [getattr(layer.self_attention, "core_attention", None) for layer in layers]
+        return bool(layers) and all(type(each) is FusedAttention for each in attentions)
+
+    @property
     def device(self) -> torch.device:
-        return self.gpt.embedding.word_embeddings.weight.device
+        return next(self.gpt.parameters()).device
 
     def describe_limit(self) -> str:
         is_learned = self.gpt.position_embedding_type == "learned_absolute"
@@ -81,6 +91,9 @@ class LanguageModel:
         """
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=self.device).expand_as(tokens)
+        if self.is_custom:
+            logits = self.gpt(tokens.to(self.device), positions, None, runtime_gather_output=True)
+            return logits.transpose(0, 1)
         embedded, rotary, *_ = self.gpt._preprocess(tokens.to(self.device), positions)
         context = self.retriever(tokens, before) if self.retriever else None
         return self.gpt.decoder(embedded, None, context=context, rotary_pos_emb=rotary)
@@ -88,6 +101,8 @@ class LanguageModel:
     def project(self, hidden: Tensor, head: Any = None) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""
         gpt = self.gpt
+        if self.is_custom:
+            return hidden[..., : self.vocabulary].float()
         if head is None and gpt.share_embeddings_and_output_weights:
             weight = gpt.shared_embedding_or_output_weight()
         else:

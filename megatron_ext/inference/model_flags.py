@@ -29,7 +29,9 @@ def add_model_flags(parser: ArgumentParser) -> ArgumentParser:
 
 
 @contextmanager
-def open_model(command: Command, *more_flags: str) -> Iterator[LanguageModel]:
+def open_model(
+    command: Command, *more_flags: str, prefers_cache: bool = False
+) -> Iterator[LanguageModel]:
     """Raises the command's problems first, since loading takes a while."""
     if not command.args.load:
         command.problems.append("missing --load DIR.")
@@ -37,7 +39,9 @@ def open_model(command: Command, *more_flags: str) -> Iterator[LanguageModel]:
         raise UsageError(*command.problems)
     dests = [dest for dest in _BORROWED.split() if dest != "load"]
     words = command.words_for([*dests, *feature_dests(Use.INFERENCE)])
-    with open_checkpoint(command.args.load, *more_flags, *words) as model:
+    with open_checkpoint(
+        command.args.load, *more_flags, *words, prefers_cache=prefers_cache
+    ) as model:
         if dist.get_rank() == 0:
             print_notices(command.notices)
         yield model

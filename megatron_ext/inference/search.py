@@ -37,7 +37,9 @@ class _GenerationAdapter(PreTrainedModel, GenerationMixin):
     repetition penalty, and a prompt's result would depend on its batch.
     """
 
-    def __init__(self, model: LanguageModel, stepper: Stepper, capacity: int, beams: int) -> None:
+    def __init__(
+        self, model: LanguageModel, stepper: Stepper | None, capacity: int, beams: int
+    ) -> None:
         super().__init__(PreTrainedConfig(vocab_size=model.tokenizer.vocab_size + 1))
         self.language_model = model
         self.stepper = stepper
@@ -54,6 +56,15 @@ class _GenerationAdapter(PreTrainedModel, GenerationMixin):
 
     def forward(self, input_ids: Tensor, **_: Any) -> CausalLMOutput:
         model = self.language_model
+        if self.stepper:
+            hidden = self._step(self.stepper, input_ids)
+        else:  # A row that has ended is filled with padding, which the embedding lacks.
+            hidden = model.hidden(input_ids.clamp(max=self.pad - 1))
+        logits = model.project(hidden[-1:]).transpose(0, 1)[..., : self.pad]
+        return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
+
+    def _step(self, stepper: Stepper, input_ids: Tensor) -> Tensor:
+        """The hidden states of the tokens that the cache does not have yet."""
         cache = self.kv_cache
         if cache.length == 0:
             padding = (input_ids == self.pad).sum(dim=1)
@@ -68,10 +79,8 @@ class _GenerationAdapter(PreTrainedModel, GenerationMixin):
         positions = torch.arange(cache.length, input_ids.shape[1], device=self.device)[None]
         if cache.padding is not None:
             positions = (positions - cache.padding[:, None]).clamp(min=0)
-        with self.stepper.continuing(cache, new.shape[1]):
-            hidden = model.hidden(new, positions.expand_as(new), before)
-        logits = model.project(hidden[-1:]).transpose(0, 1)[..., : self.pad]
-        return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
+        with stepper.continuing(cache, new.shape[1]):
+            return self.language_model.hidden(new, positions.expand_as(new), before)
 
     def _parents(self, sequences: Tensor) -> Tensor:
         """For each beam, the row of the last step that it grew from."""
@@ -85,7 +94,7 @@ class _GenerationAdapter(PreTrainedModel, GenerationMixin):
 
 def search(
     model: LanguageModel,
-    stepper: Stepper,
+    stepper: Stepper | None,
     prompts: Sequence[list[int]],
     options: DecodingOptions,
     end_tokens: list[int],

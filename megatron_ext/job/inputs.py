@@ -17,7 +17,7 @@ from megatron_ext.checkpoints.comparison import mismatches
 from megatron_ext.data import blends, checks
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.data.tokenizers.flags import tokenizer_inputs
+from megatron_ext.data.tokenizers.flags import missing_tokenizer_flags
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import collecting
 from megatron_ext.files.atomic import unwritable
@@ -47,9 +47,10 @@ def open_inputs(command: Command, configs: Configs | None) -> Inputs | None:
     problems = command.problems
     config = configs.config if configs else None
     tokenizer = None
-    if args.tokenizer_type and tokenizer_inputs(args):
+    wanted = config.tokenizer if config else tokenizer_config_from_args(args)
+    if wanted.tokenizer_type and (config or not any(missing_tokenizer_flags(wanted))):
         with collecting(problems):
-            tokenizer = build_tokenizer(tokenizer_config_from_args(args), args.eod_token)
+            tokenizer = build_tokenizer(wanted, args.eod_token)
     # Upstream opens the JSONL or Parquet of a variable-length dataset itself.
     is_indexed = command.reads_data and command.task.reads_corpora and not args.use_varlen_dataset
     corpora = _open_corpora(command, config) if is_indexed else None

@@ -58,9 +58,14 @@ def choose_model(command: Command, config: PretrainConfigContainer, machine: Mac
     model = ours
     for feature in command.active:
         model = feature.model_config(model)
-    is_extended = model is not ours or (kernels, mtp) != (Kernels(), MTPSettings())
+    has_hooks = any(feature.model_hooks() for feature in command.active)
+    is_extended = has_hooks or model is not ours or (kernels, mtp) != (Kernels(), MTPSettings())
     if is_extended or drops_query_norm or _upstreams_model_fails(args):
         config.model = model
+    add_model_hooks(command, config)
+
+
+def add_model_hooks(command: Command, config: PretrainConfigContainer) -> None:
     if hooks := [hook for feature in command.active for hook in feature.model_hooks()]:
         config.model.pre_wrap_hooks = [*config.model.pre_wrap_hooks, _on_each_chunk(hooks)]
 

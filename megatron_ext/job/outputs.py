@@ -60,8 +60,10 @@ def save_resolved_config(command: Command) -> None:
 def shared_folders(command: Command, config: PretrainConfigContainer) -> dict[str, str]:
     """Each folder that rank 0 writes and the others read, and the flag that would move it."""
     dataset, save = config.data.dataset, command.args.save
-    caches = [dataset.path_to_cache] if dataset.path_to_cache else prefixes_of(dataset)[:1]
-    folders = dict.fromkeys([] if dataset.fast_cache_load else caches, "--data-cache-path")
+    caches: list[str] = []
+    if dataset and not dataset.fast_cache_load:  # A script's config need not describe its data.
+        caches = [dataset.path_to_cache] if dataset.path_to_cache else prefixes_of(dataset)[:1]
+    folders = dict.fromkeys(caches, "--data-cache-path")
     return {
         path: flag
         for path, flag in (folders | {save: "--save"}).items()

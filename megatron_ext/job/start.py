@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -69,7 +69,7 @@ def started(command: Command, defaults: Mapping[str, Any] | None = None) -> Iter
     with ExitStack() as stack:
         stack.enter_context(restoring_environment())
         if not args.verbose:
-            stack.enter_context(_quiet(command))
+            stack.enter_context(quiet_for(command))
         save = args.save  # As it was typed. Validation may choose a folder of its own.
         tracker = _tracker(save)
         machine = Machine.detect()
@@ -78,27 +78,44 @@ def started(command: Command, defaults: Mapping[str, Any] | None = None) -> Iter
         if configs is None:
             raise UsageError(*command.problems)
 
-        summary = set_up_process(command, stack)
-        timeout = timedelta(minutes=args.distributed_timeout_minutes)
-        rendezvous = meet(args.rank, args.world_size, args.dist_url, timeout)
-        # Megatron reads these until its process group exists.
-        os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
-        if args.rank == 0 and args.save and "://" not in args.save and not command.problems:
-            with collecting(command.problems):
-                stack.enter_context(only_writer(args.save, command.notices))
-                if _tracker(save) != tracker:
-                    raise UsageError(f"another job has just saved in {args.save}. Start again.")
-        _stop_together(rendezvous, "files", command.problems)
-        assert inputs is not None
-        job = Job(command, inputs, rendezvous, summary)
-        _require_shared_storage(job)
-        if args.rank == 0:
-            print_notices(command.notices)
-
-        _patch_megatron(job, machine, stack)
+        job = join(command, inputs, machine, stack, lambda: _tracker(save) != tracker)
         stack.enter_context(fresh_megatron())
-        _register(job)
+        register(args)
+        set_run_config(job.config)
         yield job
+
+
+def join(
+    command: Command,
+    inputs: Inputs | None,
+    machine: Machine,
+    stack: ExitStack,
+    was_overtaken: Callable[[], bool] = lambda: False,
+) -> Job:
+    """Meet the other ranks, stop if any has a problem, and patch Megatron until `stack` closes."""
+    args = command.args
+    summary = set_up_process(command, stack)
+    timeout = timedelta(minutes=args.distributed_timeout_minutes)
+    rendezvous = meet(args.rank, args.world_size, args.dist_url, timeout)
+    # Megatron reads these until its process group exists.
+    os.environ.update(RANK=str(args.rank), WORLD_SIZE=str(args.world_size))
+    if args.rank == 0 and args.save and "://" not in args.save and not command.problems:
+        with collecting(command.problems):
+            stack.enter_context(only_writer(args.save, command.notices))
+            if was_overtaken():
+                raise UsageError(f"another job has just saved in {args.save}. Start again.")
+    _stop_together(rendezvous, "files", command.problems)
+    assert inputs is not None
+    job = Job(command, inputs, rendezvous, summary)
+    _require_shared_storage(job)
+    if args.rank == 0:
+        print_notices(command.notices)
+    _patch_megatron(job, machine, stack)
+    # Checkpoints store the arguments, and plain Megatron must be able to use them.
+    args.normalization = job.config.model.transformer.normalization
+    for feature in command.active:
+        vars(args).update(feature.stored())
+    return job
 
 
 def _require_shared_storage(job: Job) -> None:
@@ -119,23 +136,13 @@ def _patch_megatron(job: Job, machine: Machine, stack: ExitStack) -> None:
         stack.enter_context(loading_through(load).applied())
 
 
-def _register(job: Job) -> None:
-    """Checkpoints store the arguments, and plain Megatron must be able to use them."""
-    args = job.command.args
-    args.normalization = job.config.model.transformer.normalization
-    for feature in job.command.active:
-        vars(args).update(feature.stored())
-    register(args)
-    set_run_config(job.config)
-
-
 def _tracker(folder: str | None) -> bytes | None:
     with suppress(OSError):
         return Path(folder, TRACKER).read_bytes() if folder else None
     return None
 
 
-def _quiet(command: Command) -> AbstractContextManager[None]:
+def quiet_for(command: Command) -> AbstractContextManager[None]:
     args = command.args
     return quiet_megatron(
         show_memory=bool(args.log_memory_interval),

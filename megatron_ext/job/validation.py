@@ -41,8 +41,27 @@ def validate(
     *more_rules: Callable[[Command], Iterator[str]],
 ) -> Configs | None:
     """Adapt and check the command in place. Returns its configs, unless it has `problems`."""
-    args = command.args
     machine = machine or Machine.detect()
+    adapt(command, machine, defaults, *more_rules)
+    situation = Situation(command.args, is_running=False, assumes_a_cluster=machine.assumed)
+    try:
+        with with_connections(command, machine), patched(situation):
+            configs = upstream_configs(command)
+    except UsageError as error:
+        command.problems += [new for new in error.problems if _is_news(new, command.problems)]
+        return None
+    command.problems += values.impossible_schedule(command, configs.final)
+    return None if command.problems else configs
+
+
+def adapt(
+    command: Command,
+    machine: Machine,
+    defaults: Mapping[str, Any] | None = None,
+    *more_rules: Callable[[Command], Iterator[str]],
+) -> None:
+    """All that comes before upstream's own validation."""
+    args = command.args
     _apply_callers_defaults(command, defaults or {})
     if args.use_checkpoint_args:
         apply_checkpoint_args(command)
@@ -66,16 +85,6 @@ def validate(
     for feature in command.active:
         command.problems += feature.problems()
     command.notices += idle_flags(command)
-
-    situation = Situation(args, is_running=False, assumes_a_cluster=machine.assumed)
-    try:
-        with with_connections(command, machine), patched(situation):
-            configs = upstream_configs(command)
-    except UsageError as error:
-        command.problems += [new for new in error.problems if _is_news(new, command.problems)]
-        return None
-    command.problems += values.impossible_schedule(command, configs.final)
-    return None if command.problems else configs
 
 
 def _apply_callers_defaults(command: Command, defaults: Mapping[str, Any]) -> None:

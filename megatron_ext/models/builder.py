@@ -61,7 +61,8 @@ class GPTConfig(GPTModelConfig):
     def as_dict(self) -> dict[str, Any]:
         """For run_config.yaml. A model that Megatron's own builder can make is written as its."""
         values = super().as_dict()
-        if type(self) is not GPTConfig or self.mtp.own_tables or self.drops_query_norm:
+        is_changed = self.mtp.own_tables or self.drops_query_norm or self.pre_wrap_hooks
+        if is_changed or type(self) is not GPTConfig:
             return values  # Megatron refuses our class names, and so cannot build another model.
         ours = {"kernels": asdict(self.kernels), "mtp": asdict(self.mtp)}
         for name in (*ours, "drops_query_norm"):

@@ -13,7 +13,6 @@ from megatron_ext.arguments.options import InToy
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.data.blends import prefixes_of
 from megatron_ext.data.corpus import Corpus, without_suffix
-from megatron_ext.launch.machine import Machine
 from megatron_ext.preflight.cluster import rewritten
 from megatron_ext.preflight.toy_layouts import SIZE_DESTS, Layout, kinds_of
 from megatron_ext.rules.layout import LAYER_PATTERNS, PIPELINE_SHAPES
@@ -128,7 +127,12 @@ class Toy:
         """First train a plain GPT for one step, in place of the real run's pretrained model."""
         folder = str(self.scratch / "base.checkpoints")
         self.changes["pretrained_checkpoint"] = folder
-        dests = ["pretrained_checkpoint", "training_task", *DATA_SOURCES, *RetentionOptions.facts()]
+        dests = [
+            "pretrained_checkpoint",
+            "megatron_ext_task",
+            *DATA_SOURCES,
+            *RetentionOptions.facts(),
+        ]
         for feature in self.command.active:
             dests += feature.dests()
         self.base = dict.fromkeys(dests) | {"mock_data": True, "eval_iters": 1}
@@ -147,9 +151,6 @@ class Toy:
             self.untried.append(command.spell(dest))
             self.changes[dest] = None
         self.leave_out(_OF_THE_CLUSTER + NOT_IN_TORCH_LAYERS + FUSED_WITH_TE_NORMS)
-        has_library = Machine(gpus=0, transformer_engine=False).has("emerging_optimizers")
-        if self.args.optimizer not in ("adam", "sgd") and not has_library:
-            self.leave_out("optimizer layer_wise_param_layout")
         if self.args.use_megatron_fsdp or self.args.use_torch_fsdp2:
             self.go_without_saving("under FSDP")
         self.leave_out("megatron_fsdp_version")  # The second asks for a real GPU.

@@ -48,7 +48,6 @@ _NEED_A_PACKAGE = {
     "use_persistent_ckpt_worker": "nvidia_resiliency_ext",
     "ckpt_assume_constant_structure": "nvidia_resiliency_ext",  # It saves, but cannot resume.
     "enable_ft_package": "nvidia_resiliency_ext",
-    "wandb_project": "wandb",
     "enable_msc": "multistorageclient",
     "use_gigatoken": "gigatoken",
 }
@@ -143,11 +142,6 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
     if args.parallel_linear_impl == "flux" and not machine.has("flux"):
         lack = "ByteDance's Flux, which is not installed; --parallel-linear-impl overlap does not"
         yield "parallel_linear_impl", lack, "overlap"
-
-    if args.optimizer not in ("adam", "sgd") and not machine.has("emerging_optimizers"):
-        command.problems.append(
-            f"{command.spell('optimizer')} needs emerging-optimizers, which is not installed."
-        )
 
     for dest in filter(command.changed, ("use_megatron_fsdp", "use_torch_fsdp2")):
         if not has_te and (args.save or args.load or args.pretrained_checkpoint):

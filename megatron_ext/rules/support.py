@@ -55,6 +55,8 @@ def unsupported(command: Command) -> Iterator[str]:
     )
     if args.init_model_with_meta_device and not is_filled:
         yield "--init-model-with-meta-device leaves the weights unset without FSDP or --load."
+    if args.moe_use_upcycling and not command.has_callers_step:
+        yield "--moe-use-upcycling works in megatron-core 0.21 only with a script's model provider."
     yield from _odd_rotary_size(command)
     yield from _unsupported_combinations(command)
     yield from _documents_across_ranks(command)
@@ -67,7 +69,7 @@ def unsupported(command: Command) -> Iterator[str]:
     elif args.transformer_impl == "transformer_engine":
         yield from _not_beside_our_layers(command)
     elif args.transformer_impl == "local":
-        yield from _not_in_local_layers(command)
+        yield from not_in_local_layers(command)
 
 
 def _changed(command: Command, dests: str) -> list[str]:
@@ -97,7 +99,7 @@ def _not_beside_our_layers(command: Command) -> Iterator[str]:
         yield Problem(f"{command.spell(dest)} {reason}. Keep one.", dest)
 
 
-def _not_in_local_layers(command: Command) -> Iterator[str]:
+def not_in_local_layers(command: Command) -> Iterator[str]:
     args = command.args
     lacking = [*_NOT_IN_LOCAL_LAYERS.split(), "parallel_linear_impl"]
     if command.task.packs_documents:

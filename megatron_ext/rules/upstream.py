@@ -28,7 +28,7 @@ from megatron_ext.errors import Problem, UsageError
 from megatron_ext.launch.environment import restoring_environment
 
 # Our choices, and the choice of upstream's that each builds on.
-_UPSTREAM_CHOICES = {
+UPSTREAM_CHOICES = {
     ("transformer_impl", "torch"): "local",
     ("normalization", "LightopRMSNorm"): "RMSNorm",
 }
@@ -50,10 +50,10 @@ def upstream_configs(command: Command) -> Configs:
         model, data = model_config_from_args(args), gpt_data_config_from_args(args)
         config = pretrain_cfg_container_from_args(args, model, data_cfg=data)
         config.validate()
-    return Configs(config, _finalized(config, command))
+    return Configs(config, finalized(config, command))
 
 
-def _finalized(config: PretrainConfigContainer, command: Command) -> PretrainConfigContainer:
+def finalized(config: PretrainConfigContainer, command: Command) -> PretrainConfigContainer:
     # A --spec is shared, since it can hold what cannot be copied.
     specs = [value for value in vars(config.model).values() if isinstance(value, ModuleSpec)]
     config = copy.deepcopy(config, {id(spec): spec for spec in specs})
@@ -70,9 +70,9 @@ def _finalized(config: PretrainConfigContainer, command: Command) -> PretrainCon
 
 @contextmanager
 def _as_upstream_knows_them(args: Namespace) -> Iterator[None]:
-    ours = [(dest, value) for dest, value in _UPSTREAM_CHOICES if getattr(args, dest) == value]
+    ours = [(dest, value) for dest, value in UPSTREAM_CHOICES if getattr(args, dest) == value]
     for dest, value in ours:
-        setattr(args, dest, _UPSTREAM_CHOICES[dest, value])
+        setattr(args, dest, UPSTREAM_CHOICES[dest, value])
     try:
         yield
     finally:

@@ -151,8 +151,8 @@ def rival_tasks(command: Command) -> Iterator[str]:
     tasks = [each for each in command.active if isinstance(each, Task)]
     if len(tasks) > 1:
         yield f"{tasks[0].name} and {tasks[1].name} are two tasks, and a run has one."
-    elif command.args.training_task and not command.task.is_chosen():
-        yield f"{command.spell('training_task')} conflicts with the flags of {command.task.name}."
+    elif command.args.megatron_ext_task and not command.task.is_chosen():
+        yield f"{command.spell('megatron_ext_task')} conflicts with the flags of {tasks[0].name}."
 
 
 def _is_present(command: Command, dest: str) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.errors import print_notices
 from megatron_ext.files import metrics as metrics_file
+from megatron_ext.files.metrics import Record
 from megatron_ext.training.report import MEAN_LENGTH
 
 # NVIDIA's figures for dense bf16 and fp16. The first name that fits counts.
@@ -46,11 +49,12 @@ def peak_of(gpu_name: str) -> float | None:
 class Metrics(Callback):
     """For the last rank, which has the loss. Its rates leave out validation and saving."""
 
-    def __init__(self, path: Path, length: int, peak_tflops: float | None) -> None:
-        self.path = path
+    def __init__(
+        self, recorders: list[Callable[[Record], None]], length: int, peak_tflops: float | None
+    ) -> None:
+        self.recorders = recorders
         self.length = length
         self.peak_tflops = peak_tflops
-        self.has_failed = False
 
     def on_train_start(self, context: CallbackContext) -> None:
         self._write("start", context, {"version": metrics_file.VERSION})
@@ -103,8 +107,18 @@ class Metrics(Callback):
 
     def _write(self, event: str, context: CallbackContext, values: dict[str, Any]) -> None:
         record = {"event": event, "step": context.train_state.iteration, **values}
+        for recorder in self.recorders:
+            recorder(record | {"time": round(time.time(), 3)})
+
+
+@dataclass
+class MetricsFile:
+    path: Path
+    has_failed: bool = False
+
+    def __call__(self, record: Record) -> None:
         try:
-            metrics_file.append(self.path, record | {"time": round(time.time(), 3)})
+            metrics_file.append(self.path, record)
         except OSError as error:  # No reason to give up the steps since the last save.
             if not self.has_failed:
                 print_notices([f"cannot write {self.path}: {error.strerror}. Training goes on."])

@@ -23,7 +23,7 @@ from megatron_ext.training.run import Run
 
 class Pretraining(Task):
     name = "pretraining"
-    switch = "training_task"
+    switch = "megatron_ext_task"
     task_name = "pretrain"
     reads_corpora = True
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,14 @@ from megatron_ext.checkpoints.saving import Saver
 from megatron_ext.compat.patches import saving_through
 from megatron_ext.feature import Save, Task
 from megatron_ext.files import metrics as metrics_file
+from megatron_ext.files.metrics import Record
 from megatron_ext.job.model_config import embedding_ranks
 from megatron_ext.job.outputs import save_resolved_config
 from megatron_ext.job.start import Job, started
 from megatron_ext.rules.upstream import set_up_errors_as_usage
 from megatron_ext.training.batches import BatchReader
 from megatron_ext.training.failures import explaining_lost_ranks
-from megatron_ext.training.metrics import Metrics, known_peak
+from megatron_ext.training.metrics import Metrics, MetricsFile, known_peak
 from megatron_ext.training.report import Pace, Summary
 from megatron_ext.training.validation import Patience, Scores, ValidationGuard
 
@@ -39,6 +40,12 @@ class Run:
     saver: Saver
     stack: ExitStack
     """What is entered here lasts until the run ends."""
+    recorders: list[Callable[[Record], None]] = field(default_factory=list)
+    """On the last rank, each is given every record of the run's metrics."""
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return [*(callback for _, callback in self.saver.callbacks), self.saver]
 
     @property
     def config(self) -> PretrainConfigContainer:
@@ -66,32 +73,13 @@ def train(
     command.has_callers_step = forward_step is not None
     command.reads_data = dataset_provider is None
     with started(command, defaults) as job, ExitStack() as stack:
-        args = command.args
-        config = job.config
-        if args.rank == 0:
-            save_resolved_config(command)
         if dataset_provider is not None:
             job.summary["data"] = "from the caller's dataset provider"
-
-        retention = RetentionOptions.from_args(args)
-        is_judged = args.patience or args.keep_best_checkpoints
-        scores = Scores(retention.validation_metric if is_judged else None)
-        loaded = job.inputs.checkpoint
-        saver = Saver(config, retention, scores.at, loaded.resumed_step if loaded else None)
-        run = Run(job, saver, stack)
-        guard = ValidationGuard(run.reader.device)
+        config = job.config
+        guard = ValidationGuard(torch.device(command.args.device))
         pace = Pace(config)
-        # In the order in which they depend: metrics are added, then shared, judged and recorded.
-        saver.callbacks = [
-            *_by_class(Summary(command, config, **job.summary), guard, pace),
-            *command.task.callbacks(run).items(),
-            *_by_class(*callbacks),
-            *_of_add_ons(run),
-            *_by_class(scores, *_keeping_record(run, scores)),
-        ]
-
-        stack.enter_context(saving_through(functools.partial(_save, run)).applied())
-        stack.enter_context(explaining_lost_ranks(saver.resume_hint))
+        run = equip(job, stack, [guard, pace], callbacks)
+        stack.enter_context(explaining_lost_ranks(run.saver.resume_hint))
         stack.enter_context(set_up_errors_as_usage(command, lambda: pace.has_started))
         pretrain(
             config,
@@ -102,9 +90,33 @@ def train(
             # Upstream would save and exit at each rise, to be queued again on more GPUs.
             suppress_microbatch_rampup_handling=command.given("rampup_batch_size"),
             store=job.rendezvous.store,
-            callbacks=[*(callback for _, callback in saver.callbacks), saver],
+            callbacks=run.callbacks,
         )
     command.task.finish()
+
+
+def equip(job: Job, stack: ExitStack, first: list[Callback], callers: Iterable[Callback]) -> Run:
+    """Give a job its callbacks, and its way of saving, until `stack` closes."""
+    command = job.command
+    args = command.args
+    if args.rank == 0:
+        save_resolved_config(command)
+    retention = RetentionOptions.from_args(args)
+    is_judged = args.patience or args.keep_best_checkpoints
+    scores = Scores(retention.validation_metric if is_judged else None)
+    loaded = job.inputs.checkpoint
+    saver = Saver(job.config, retention, scores.at, loaded.resumed_step if loaded else None)
+    run = Run(job, saver, stack)
+    # In the order in which they depend: metrics are added, then shared, judged and recorded.
+    saver.callbacks = [
+        *_by_class(Summary(command, job.config, **job.summary), *first),
+        *command.task.callbacks(run).items(),
+        *_by_class(*callers),
+        *_of_add_ons(run),
+        *_by_class(scores, *_keeping_record(run, scores)),
+    ]
+    stack.enter_context(saving_through(functools.partial(_save, run)).applied())
+    return run
 
 
 def _by_class(*callbacks: Callback) -> list[tuple[str, Callback]]:
@@ -122,10 +134,13 @@ def _keeping_record(run: Run, scores: Scores) -> Iterator[Callback]:
     if args.patience:
         yield Patience(run.config, args.patience, run.saver.options, scores)
     folders = [each for each in (args.save, args.tensorboard_dir) if each and "://" not in each]
-    if (args.metrics_file or folders) and args.rank == args.world_size - 1:
-        path = Path(args.metrics_file or Path(folders[0], metrics_file.NAME))
+    if args.metrics_file or folders:
+        run.recorders.append(
+            MetricsFile(Path(args.metrics_file or Path(folders[0], metrics_file.NAME)))
+        )
+    if run.recorders and args.rank == args.world_size - 1:
         peak = args.peak_tflops or known_peak(run.config, args.device)
-        yield Metrics(path, args.seq_length, peak)
+        yield Metrics(run.recorders, args.seq_length, peak)
 
 
 def _save(run: Run, save: Save, /, *arguments: Any, **options: Any) -> None:

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ext import pretrain
-from megatron_ext.arguments.legacy.defaults import CHANGES
 from megatron_ext.arguments.legacy.flags import MIGRATIONS
 from megatron_ext.arguments.parser import build_parser
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.features.older_defaults import CHANGES
 from megatron_ext.rules.translation import ramp_thresholds
 from tests.harness.checking import judged
 from tests.harness.ranks import dist_url

@@ -92,3 +92,22 @@ def test_every_command_takes_a_steps_folder(saved, corpus):
     flags = f"{MODEL} {' '.join(UNUSUAL.values())} --data-path {corpus} --finetune --train-iters 1"
     by_run, by_step = (train(flags, f"--load {path}") for path in (saved, saved / "iter_0000001"))
     assert by_step.losses == by_run.losses != train(flags.replace("--finetune", "")).losses
+
+
+def test_a_named_step_is_the_one_that_is_loaded(saved):
+    flags = f"{MODEL} {' '.join(UNUSUAL.values())} --use-checkpoint-args"
+    assert fine_tuning(saved / "iter_1", flags).errors == []
+    later = "--non-persistent-ckpt-type global --non-persistent-save-interval 1"
+    assert "would load a later one" in fine_tuning(saved / "iter_1", f"{flags} {later}").errors[0]
+
+
+def test_a_run_config_does_not_pass_adapters_off_as_a_plain_gpt(saved, corpus, tmp_path):
+    start = f"--pretrained-checkpoint {saved} --use-checkpoint-args --no-bias-swiglu-fusion"
+    train(start, f"--lora-rank 2 --data-path {corpus} --save {tmp_path} --train-iters 1")
+    stored = yaml.safe_load((tmp_path / "iter_0000001/run_config.yaml").read_text())["model"]
+    assert stored["_target_"].startswith("megatron_ext.")
+
+
+def test_upcycling_is_refused_since_upstreams_builder_makes_no_dense_model(saved):
+    errors = fine_tuning(saved, f"{MODEL} --num-experts 2 --moe-use-upcycling --save x").errors
+    assert "only with a script's model provider" in errors[0]

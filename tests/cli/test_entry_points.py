@@ -9,6 +9,8 @@ import pytest
 from tests.harness.processes import ROOT, TORCHRUN, free_port, losses_in, run_together
 from tests.harness.runs import TINY, train
 
+pytestmark = pytest.mark.slow
+
 
 def test_importing_and_help_load_neither_torch_nor_megatron():
     code = """

@@ -20,6 +20,8 @@ from tests.harness.runs import attempt, largest_difference, stored_weights, trai
 from tests.harness.tuning import TUNING, tune
 from tests.harness.workloads import LORA, WORKLOADS, largest_gap, numbers_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda each: each.__name__)
 def test_a_feature_gives_the_cpus_numbers(workload, inputs, te_ranks):

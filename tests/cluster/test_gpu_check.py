@@ -3,9 +3,13 @@
 import sys
 from argparse import Namespace
 
+import pytest
+
 from tests.gpu_check import checkpoints, parity, speed
 from tests.gpu_check.__main__ import chosen_rows
 from tests.harness.processes import ROOT, run_together
+
+pytestmark = pytest.mark.slow
 
 
 def gpu_check(tmp_path, *words):

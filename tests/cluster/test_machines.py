@@ -20,6 +20,8 @@ from tests.harness.matrix import CP, SP, TP
 from tests.harness.processes import ROOT
 from tests.harness.runs import LATENT, LLAMA, attempt, train
 
+pytestmark = pytest.mark.slow
+
 GRAPHED_SFT = "--transformer-impl torch --sft --cuda-graph-impl local --cuda-graph-modules"
 
 

@@ -81,6 +81,7 @@ def test_a_resume_makes_the_same_update_or_is_refused(
 
 
 @pytest.mark.parametrize(("first", "second"), [("te", "torch"), ("torch", "te")])
+@pytest.mark.slow
 def test_each_way_out_of_a_refusal_works(first, second, run, unbroken, tmp_path):
     flags = f"{MODEL} {SHARDED}"
     saved = unbroken(first, flags, 2)

@@ -4,11 +4,13 @@ A probe calls upstream through the attribute that the patch replaces, so that it
 the patch too. They are written for a machine without Transformer Engine or Apex.
 """
 
+import importlib.util
 import inspect
 import subprocess
 import sys
 import tempfile
 import traceback
+from argparse import Namespace
 from collections import defaultdict
 from dataclasses import fields
 from pathlib import Path
@@ -31,15 +33,30 @@ from megatron.core.fusions import (
     fused_moe_residual_add,
     fused_row_copy,
 )
+from megatron.core.models.backends import get_backend_from_config
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.ops.loss import fused_cross_entropy
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, OptimizerConfig, clip_grads
 from megatron.core.pipeline_parallel.utils import ScheduleNode
 from megatron.core.tensor_parallel import mappings, random
+from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.core.transformer import attention, multi_latent_attention, multi_token_prediction
 from megatron.core.transformer.moe import token_dispatcher
-from megatron.training import checkpointing, global_vars, initialize, kernel_warmup, training
-from megatron.training.config import CheckpointConfig, PretrainConfigContainer, TrainingConfig
+from megatron.training import (
+    arguments,
+    checkpointing,
+    global_vars,
+    initialize,
+    kernel_warmup,
+    training,
+)
+from megatron.training.callbacks import CallbackManager
+from megatron.training.config import (
+    CheckpointConfig,
+    DistributedInitConfig,
+    PretrainConfigContainer,
+    TrainingConfig,
+)
 from megatron.training.models import GPTModelConfig, dist_utils
 
 from tests.compat.tools import (
@@ -501,3 +518,88 @@ def start_time_outlives_a_run():
         training.destroy_global_state()
         training.set_startup_timestamps(program_start=None)
         return training._STARTUP_TIMESTAMPS["program_start"] is not None
+
+
+@probes("emerging-optimizers")
+def soap_is_imported_from_where_it_is_not():
+    """Run afresh beside the installed library, Megatron's table takes it for absent."""
+    spec = importlib.util.find_spec("megatron.core.optimizer.emerging_optimizers")
+    with patch.dict(sys.modules):
+        sys.modules.pop("emerging_optimizers.legacy_soap", None)
+        sys.modules[spec.name] = table = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(table)
+    return importlib.util.find_spec("emerging_optimizers") and not table.HAVE_EMERGING_OPTIMIZERS
+
+
+@probes("own-optimizer")
+def an_optimizer_cannot_be_registered():
+    """There is no public way in, and another name is refused."""
+
+    def build():
+        with megatron_optimizer(optimizer="own"):
+            pass
+
+    has_hook = any("register" in name for name in dir(sys.modules["megatron.core.optimizer"]))
+    return not has_hook and raises((ImportError, ValueError), "merging", build)
+
+
+@probes("tracked-writer")
+def there_is_no_writer_without_a_folder():
+    """W&B alone makes none, and the loop's logging is conditional on one."""
+    config = Mock(logger=Mock(tensorboard_dir=None, wandb_project="p"))
+    with patch.object(global_vars, "_GLOBAL_RUN_CONFIG", config):
+        global_vars._set_tensorboard_writer(Mock(rank=0))
+        return global_vars.get_tensorboard_writer() is None
+
+
+@probes("script-validation")
+def validation_begins_with_the_hooked_function():
+    """It does, before it has changed any argument."""
+    args = Namespace(ckpt_convert_format=None)
+    name = "validate_model_config_args_from_heterogeneous_config"
+    call = first_call(arguments, name, arguments.validate_args, args)
+    return call.args == (Namespace(ckpt_convert_format=None),)
+
+
+@probes("script-choices")
+def our_kernels_are_unknown():
+    """A config takes the name, and the choice of a backend then refuses it."""
+    config = small_config(transformer_impl="torch")
+    return raises(ValueError, "torch", get_backend_from_config, config)
+
+
+@probes("script-tokenizer")
+def our_tokenizers_are_unknown():
+    """Their types are refused."""
+    args = Namespace(tokenizer_type="Llama3Tokenizer")
+    return raises(ValueError, "is not supported", build_tokenizer, args)
+
+
+@probes("script-start")
+def pretrain_begins_with_the_hooked_function():
+    """It does, before it has derived anything in the config."""
+    config = Mock()
+    first_call(training, "normalize_callbacks", training.pretrain, config, None, None, None)
+    return [name for name, *_ in config.mock_calls] == ["validate"]
+
+
+@probes("script-arguments")
+def the_hooked_functions_take_what_we_pass():
+    """They have these arguments, and no setting of the config stands for the store."""
+    wanted = {
+        initialize._initialize_distributed: {"store", "get_embedding_ranks"},
+        training.build_train_valid_test_data_iterators: {
+            "build_train_valid_test_datasets_provider"
+        },
+        training.get_model: {"model_provider_func"},
+        training.train: {"suppress_microbatch_rampup_handling"},
+    }
+    has_all = all(names <= inspect.signature(f).parameters.keys() for f, names in wanted.items())
+    return has_all and not hasattr(DistributedInitConfig, "store")
+
+
+@probes("script-end")
+def no_callback_ends_a_run():
+    """The last events are those of training and of the test, and a save can follow either."""
+    ends = {name for name in CallbackManager().events if name.endswith("_end")}
+    return not any(word in name for name in ends for word in ("run", "job", "pretrain"))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import num_microbatches_calculator, parallel_state, rerun_state_machine
 from megatron.training import global_vars, training
 
-from megatron_ext.compat import assumed, cpu, patches
+from megatron_ext.compat import assumed, cpu, emerging, patches, scripts, writer
 from megatron_ext.compat.optimizer import _adopt_saved_state, make_adam_resumable
 from megatron_ext.compat.patch import Patch, PatchError, applied, live_patches, returning
 from tests.compat import probes
@@ -22,6 +22,15 @@ ALL_PATCHES = [
     patches.given_tokenizer(None),
     patches.saving_through(None),
     patches.loading_through(None),
+    *emerging.own_optimizer("own", None),
+    *emerging._with_table(None, "emerging-optimizers", ""),
+    writer.with_writer(None),
+    scripts.on_validation(None),
+    scripts.with_choices({}),
+    *scripts.with_tokenizers([], None),
+    scripts.on_pretrain(None),
+    scripts.with_arguments("", None),
+    scripts.on_finish(None),
 ]
 
 
@@ -68,7 +77,7 @@ def test_upstream_still_needs_the_patch(name, probe):
     assert probe(), f"{name}: this is no longer so: {probe.__doc__}"
 
 
-# The other three patches only open a seam. What cures the fault is the argument that they get.
+# The other patches only open a seam. What cures the fault is the argument that they get.
 @pytest.mark.parametrize(
     ("name", "probe"), probes_of([*patches.PATCHES, *cpu.PATCHES, *assumed.PATCHES])
 )

@@ -14,7 +14,7 @@ from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.training.pretraining import Pretraining
-from tests.harness.runs import DROPOUT, LLAMA, train
+from tests.harness.runs import DROPOUT, LLAMA, attempt, train
 
 TOKENS = torch.arange(5, 37)[None]
 PROMPT = [3, 1, 4]
@@ -105,12 +105,12 @@ def test_each_stage_loads_its_part(other, corpus, ranks):
             assert (weight == weights[name.replace("layers.0", f"layers.{stage}")]).all(), name
 
 
-def test_on_transformer_engine_it_scores_and_refuses_to_generate(other, corpus, te_ranks):
-    folder, logits, *_ = other
+def test_on_transformer_engine_it_generates_without_a_cache(other, corpus, te_ranks):
+    folder, logits, generated, _ = other
     flags = f"--data-path {corpus} {DROPOUT} --train-iters 3"
     ((losses, alone, found),) = te_ranks.run(1, with_second_model, flags, folder)
     assert losses == alone and found["logits"] == pytest.approx(logits, abs=1e-4)
-    assert "needs --transformer-impl torch" in found["refusal"]
+    assert found["generated"] == generated
 
 
 class WithFields(torch.utils.data.Dataset):
@@ -159,3 +159,8 @@ def fields_fit(flags):
 def test_a_tasks_fields_reach_each_rank_as_its_labels_do(kind, corpus, ranks):
     flags = f"--data-path {corpus} --train-iters 1 --eval-iters 0 --{kind}-parallel-size 2"
     assert ranks.run(2, fields_fit, flags) == [[True] * 4] * 2
+
+
+def test_a_model_with_another_tokenizer_is_refused(other, corpus):
+    refused = attempt(with_second_model, f"--data-path {corpus} --vocab-size 300", other[0])
+    assert "has another tokenizer than this run" in refused

@@ -54,6 +54,7 @@ def small_tiles():
     causal._band_template.cache_clear()
 
 
+@pytest.mark.slow
 def test_compiled_bf16_tiles_match_the_definition():
     inputs, scoring = tensors(300, 400, dtype=torch.bfloat16), Scoring(0.3, prefer_tiles=True)
     expected = by_the_book(*inputs, scoring, torch.arange(100, 400), torch.zeros(400))

@@ -8,6 +8,8 @@ import pytest
 from tests.harness.processes import ROOT, losses_in, run_together
 from tests.launch.launchers import AWKWARD_WORDS, LAUNCH, SHORT_RUN, Recorder, launch
 
+pytestmark = pytest.mark.slow
+
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 TRAIN = [str(ROOT / "pretrain_gpt.py"), "--config"]
 

@@ -14,6 +14,8 @@ import pytest
 from tests.harness.processes import ROOT, free_port
 from tests.launch.launchers import AWKWARD_WORDS, LAUNCH, SHORT_RUN, Recorder, launch, write_program
 
+pytestmark = pytest.mark.slow
+
 TRACKER = "latest_checkpointed_iteration.txt"
 
 

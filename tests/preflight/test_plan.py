@@ -61,6 +61,7 @@ def test_the_stages_hold_what_a_run_builds(ranks):
 
 
 @pytest.mark.parametrize("case", ["Llama", "MoE"])
+@pytest.mark.slow
 def test_the_plan_is_near_the_allocations(case):
     words = f"{BASE} {CASES[case][1]} --no-compile".split()
     assert plan(words)[0]["memory"]["torch"]["peak"] == pytest.approx(measure(words), rel=0.05)

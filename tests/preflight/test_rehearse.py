@@ -14,6 +14,7 @@ from megatron_ext.preflight.toy_layouts import Layout
 from tests.harness.checking import SOUND
 
 
+@pytest.mark.slow
 def test_a_giant_keeps_its_features_and_touches_nothing(tmp_path, capsys):
     outputs = f"--save {tmp_path}/a --load {tmp_path}/a --tensorboard-dir {tmp_path}/b"
     outputs += f" --wandb-project p --wandb-exp-name e --metrics-file {tmp_path}/m"
@@ -41,6 +42,7 @@ def test_the_toy_talks_to_no_service_and_keeps_the_tokenizers_files(tmp_path):
     assert toy.untried == ["--run-workload-inspector-server"]
 
 
+@pytest.mark.slow
 def test_real_data_is_read_and_left_alone_by_as_few_processes_as_asked(corpus, tmp_path, capsys):
     flags = SOUND.replace("--mock-data --skip-files", f"--data-path {corpus} --split 90,10,0")
     flags += " --world-size 2 --tensor-model-parallel-size 2 --max-processes 1"
@@ -51,6 +53,7 @@ def test_real_data_is_read_and_left_alone_by_as_few_processes_as_asked(corpus, t
 
 
 @pytest.mark.parametrize("flags", ["--lora-rank 8 --load x --finetune", "--retro-add-retriever"])
+@pytest.mark.slow
 def test_other_models(flags):
     report, _ = rehearse(
         shlex.split(f"{SOUND} --seq-length 128 --max-position-embeddings 128 {flags}")
@@ -110,6 +113,7 @@ def test_a_toy_has_a_pad_token_and_an_fsdp_that_a_cpu_can_run(tmp_path):
     assert "--megatron-fsdp-version 2" in toy.untried
 
 
+@pytest.mark.slow
 def test_a_failure_shows_the_exception_and_keeps_the_whole_log(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(SystemExit) as stop:

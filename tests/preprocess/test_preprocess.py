@@ -101,6 +101,7 @@ def killed_at(moment, *arguments):
     return process.exitcode != 0
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step(source, flags, clean, tmp_path, small_batches, monkeypatch):
     monkeypatch.setattr("megatron_ext.preprocess.sources.BATCH_CHARACTERS", 5000)
     older_text = write_jsonl(tmp_path / "older.jsonl", TEXTS[::-1])
@@ -184,6 +185,7 @@ def test_a_killed_worker_is_reported(source, flags, tmp_path, refusal, monkeypat
     )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_input(flags, tmp_path, monkeypatch):
     monkeypatch.setattr("megatron_ext.preprocess.sources.BATCH_CHARACTERS", 20_000)
     peaks = []

@@ -4,6 +4,7 @@ megatron_ext, Megatron and TE's own Python all take the branches that they take 
 is replaced lies below them: the GPU (`gpu.py`) and TE's C++ extension (`extension.py`).
 """
 
+import builtins
 import importlib
 import os
 import sys
@@ -49,3 +50,17 @@ def _load_no_extension(common):
     common.load_framework_extension = lambda framework: None
     # TE needs ONNX only to export, but this module imports it.
     sys.modules["transformer_engine.pytorch.onnx_extensions"] = mock.MagicMock()
+
+
+def script_globals():
+    """For a user's script, whose `import torch` must find the GPU too."""
+
+    def import_(name, *arguments):
+        module = builtins.__import__(name, *arguments)
+        return (
+            importlib.import_module("megatron.training.training").torch
+            if name == "torch"
+            else module
+        )
+
+    return {"__builtins__": vars(builtins) | {"__import__": import_}}

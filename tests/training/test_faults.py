@@ -10,6 +10,8 @@ from megatron_ext.checkpoints.folders import corruption_reason, steps_in, tracke
 from scripts.checks.inject_faults import FLAGS, STEPS, Job, finish, kill_at_random
 from tests.harness.processes import ROOT, TORCHRUN, free_port, run_together
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):

@@ -22,6 +22,7 @@ def matrix(ranks, corpus, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.slow
 def test_a_layout_matches_one_process(case, matrix):
     assert matrix.difference(case) < TOLERANCE
 

@@ -8,6 +8,8 @@ from torch._dynamo.utils import counters
 from tests.harness.matrix import FEATURES
 from tests.harness.runs import DROPOUT, GPT2, LLAMA, largest_difference, train, train_compiled
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("model", FEATURES.values(), ids=FEATURES)
 def test_torch_matches_local_from_one_checkpoint(model, corpus, tmp_path):

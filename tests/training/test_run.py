@@ -104,7 +104,6 @@ def test_device_cpu_runs_a_gpu_command_and_lists_what_it_swapped(corpus, capsys)
         ("--mock-data --lr-decay-style WSD", "needs --lr-wsd-decay-iters"),
         ("--mock-data --init-model-with-meta-device", "leaves the weights unset"),
         ("--mock-data --kv-channels 7 --position-embedding-type rope", "must be even"),
-        ("--mock-data --optimizer muon", "emerging-optimizers"),
         ("--mock-data --device cuda", "torch finds no GPU"),
         ("--mock-data --distributed-backend nccl", "--distributed-backend nccl needs a GPU"),
         ("--mock-data --transformer-impl transformer_engine", "pass --device cpu"),

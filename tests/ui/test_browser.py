@@ -17,7 +17,7 @@ from megatron_ext.ui.runs import find_runs
 from tests.harness.processes import free_port
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
 expect.set_options(timeout=180_000)
 
 

@@ -96,6 +96,7 @@ def test_another_address_needs_a_password(refusal, monkeypatch):
     assert "Set a password" in refusal("ui --host 0.0.0.0")
 
 
+@pytest.mark.slow
 def test_the_page_lists_the_runs_in_the_given_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
     import gradio

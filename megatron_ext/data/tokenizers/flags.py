@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from megatron_ext.registry import TOKENIZERS
+
 _MODEL = ("tokenizer_model",)
 # The alternatives of each type that takes anything but --tokenizer-model.
 _ALTERNATIVES: dict[str, list[tuple[str, ...]]] = {
@@ -15,17 +17,23 @@ _ALTERNATIVES: dict[str, list[tuple[str, ...]]] = {
 }
 
 
+def _alternatives(values: Any) -> list[tuple[str, ...]]:
+    if values.tokenizer_type in TOKENIZERS:  # A user's own may need no file.
+        return [_MODEL, ()]
+    return _ALTERNATIVES.get(values.tokenizer_type, [_MODEL])
+
+
 def tokenizer_inputs(values: Any) -> dict[str, Any]:
     """What the tokenizer is built from, by dest. `values` are arguments or a `TokenizerConfig`."""
-    for dests in _ALTERNATIVES.get(values.tokenizer_type, [_MODEL]):
+    for dests in _alternatives(values):
         if all(getattr(values, dest) for dest in dests):
             return {dest: getattr(values, dest) for dest in dests}
     return {}
 
 
 def missing_tokenizer_flags(values: Any) -> Iterator[str]:
-    if values.tokenizer_type and not tokenizer_inputs(values):
-        alternatives = _ALTERNATIVES.get(values.tokenizer_type, [_MODEL])[:2]
+    alternatives = _alternatives(values)[:2]
+    if values.tokenizer_type and not tokenizer_inputs(values) and all(alternatives):
         needs = ", or ".join(" and ".join(map(tokenizer_flag, dests)) for dests in alternatives)
         yield f"--tokenizer-type {values.tokenizer_type} needs {needs}."
 

@@ -5,21 +5,19 @@ from collections.abc import Iterator
 
 from megatron.training.config import TokenizerConfig
 
-from megatron_ext.data.tokenizers import makers
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.flags import (
     missing_tokenizer_flags,
     tokenizer_flag,
     tokenizer_inputs,
 )
+from megatron_ext.data.tokenizers.registered import Registered
 from megatron_ext.data.tokenizers.upstream import upstream_tokenizer
 from megatron_ext.errors import UsageError
+from megatron_ext.registry import TOKENIZERS
 
-_MAKERS = {
-    "Llama3Tokenizer": makers.llama3,
-    "QwenTokenizer": makers.qwen,
-    "DeepSeekV2Tokenizer": makers.deepseek,
-}
+# By type, its function in `makers.py`. That is imported only then, with its two libraries.
+_MAKERS = {"Llama3Tokenizer": "llama3", "QwenTokenizer": "qwen", "DeepSeekV2Tokenizer": "deepseek"}
 _TAKE_HUB_NAMES = ("HuggingFaceTokenizer", "SFTTokenizer", "MultimodalTokenizer")
 
 
@@ -34,7 +32,7 @@ def build_tokenizer(config: TokenizerConfig, eod_token: str | None = None) -> To
     if problems:
         raise UsageError(*problems)
     try:
-        tokenizer = _MAKERS.get(config.tokenizer_type, upstream_tokenizer)(config)
+        tokenizer = _build(config)
     except Exception as error:  # Each library has its own ways of rejecting a file.
         given = " ".join(
             f"{tokenizer_flag(d)} {value}" for d, value in tokenizer_inputs(config).items()
@@ -45,6 +43,17 @@ def build_tokenizer(config: TokenizerConfig, eod_token: str | None = None) -> To
     if eod_token is not None:
         tokenizer.eod = _token_id(tokenizer, eod_token)
     return tokenizer
+
+
+def _build(config: TokenizerConfig) -> Tokenizer:
+    kind = config.tokenizer_type
+    if kind in TOKENIZERS:
+        return Tokenizer(kind, Registered(TOKENIZERS[kind](config), config))
+    if kind in _MAKERS:
+        from megatron_ext.data.tokenizers import makers
+
+        return getattr(makers, _MAKERS[kind])(config)
+    return upstream_tokenizer(config)
 
 
 def _unusable(config: TokenizerConfig) -> Iterator[str]:

@@ -37,7 +37,7 @@ _SPLITS = ("train", "valid", "test")
 _UNSUPPORTED = f"""
     {FSDP} {SPLIT_FORWARD} lora_rank data_path mock_data ckpt_format logits_load_directory
     logits_save_directory rampup_batch_size step_batch_size_schedule full_validation train_samples
-    eval_iters train_data_path valid_data_path test_data_path
+    train_full_dataset eval_iters train_data_path valid_data_path test_data_path
 """
 _UNREAD_ROWS = 1000
 _TOY_ROWS = 16
@@ -46,7 +46,7 @@ _TOY_LENGTH = 256
 
 class PTuning(AdapterFeature, Task):
     name = "ptune"
-    switch = "training_task"
+    switch = "megatron_ext_task"
     task_name = "ptune"
     own_options = (PTuneOptions, TableOptions)
     has_own_activations = True
@@ -71,6 +71,8 @@ class PTuning(AdapterFeature, Task):
         return False
 
     def set_defaults(self) -> None:
+        if not self.is_chosen():
+            return
         if not (self.args.load or self.args.pretrained_checkpoint):
             # At once, since nearly every other flag would come from there.
             raise UsageError(

@@ -15,7 +15,7 @@ from megatron_ext.arguments.options import flag_of
 from megatron_ext.checkpoints.checkpoint import Checkpoint
 from megatron_ext.checkpoints.loading import Load
 from megatron_ext.errors import UsageError
-from megatron_ext.feature import BatchField, ModelHook
+from megatron_ext.feature import BatchField, Feature, ModelHook
 from megatron_ext.features.retro import rules
 from megatron_ext.features.retro.builder import RetroModelConfig, retro_config
 from megatron_ext.features.retro.config import default_retro_layers
@@ -27,7 +27,7 @@ from megatron_ext.features.retro.datasets import (
 from megatron_ext.features.retro.model import is_retro_weight
 from megatron_ext.features.retro.options import RetroOptions
 from megatron_ext.features.retro.project import TOKENIZER_FILES, read_project
-from megatron_ext.features.retro.project_flags import apply_project
+from megatron_ext.features.retro.project_flags import DEFAULT_CHUNK_LENGTH, apply_project
 from megatron_ext.features.retro.store.neighbors import project_problems
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.launch.machine import Machine
@@ -152,3 +152,15 @@ class Retro(Pretraining):
             if toy.changes["data_path"]:
                 toy.untried.append("the Retro project's samples and neighbours")
             toy.changes |= {"data_path": None, "mock_data": True}
+
+
+class ChunkLength(Feature):
+    """A script can read the chunk length from its arguments, whether or not Retro is on."""
+
+    name = "Retro's chunk length"
+
+    def is_on(self) -> bool:
+        return self.command.has_callers_step
+
+    def adapt(self) -> None:
+        self.args.retro_chunk_length = self.args.retro_chunk_length or DEFAULT_CHUNK_LENGTH

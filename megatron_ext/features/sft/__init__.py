@@ -56,14 +56,17 @@ class SFT(Pretraining):
         return self.args.sft or self.args.predict_with_generate
 
     def set_defaults(self) -> None:
-        self.command.override("sft", True, "--task")
+        if self.is_chosen():
+            self.command.override("sft", True, "--task")
 
     def adapt(self) -> None:
         if not self.args.ddp_average_in_collective:
             # Micro-batches differ in the size of their answers.
             self.command.set_default(calculate_per_token_loss=True)
-        if self.args.predict_with_generate:
-            self.command.set_default(transformer_impl="torch")
+        if self.args.predict_with_generate and not self.command.given("transformer_impl"):
+            self.command.override(
+                "transformer_impl", "torch", "--predict-with-generate", is_implied=True
+            )
 
     def problems(self) -> Iterator[str]:
         if not self.args.predict_with_generate:

@@ -68,7 +68,7 @@ class Inventory:
 def take_inventory(command: Command, rows: int) -> Inventory:
     """Of a validated command, whose embedding has `rows` rows."""
     alone: dict[str, Any] = dict.fromkeys(_LEFT_OUT.split())
-    alone |= {"device": "cpu", "transformer_impl": "torch"}
+    alone |= {"device": "cpu", "transformer_impl": "local" if command.args.spec else "torch"}
     single = read_command(rewritten(command, alone))
     single.opens_files = False
     single.is_only_planned = True

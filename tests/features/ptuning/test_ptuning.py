@@ -209,6 +209,7 @@ def test_limits_on_rows_and_the_shape_of_the_encoder(layers, dropout, imported, 
     assert len(directions) == 2 * layers
 
 
+@pytest.mark.slow
 def test_it_is_checked_planned_and_rehearsed_like_any_task(imported, task, tmp_path):
     from megatron_ext.preflight.check import check
     from megatron_ext.preflight.planning.plan import plan

@@ -50,6 +50,7 @@ def test_the_baseline_has_the_same_samples(project):
     assert retro[0]["neighbor_tokens"].shape == (1, 4, 2, 8)
 
 
+@pytest.mark.slow
 def test_retrieval_supplies_what_nothing_else_can(tmp_path, embedder):
     stories = write_stories(tmp_path / "stories", 4000)
     project = build(tmp_path / "project", stories, embedder, "--global-batch-size 32")

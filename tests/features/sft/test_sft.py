@@ -171,6 +171,7 @@ def test_epochs_with_the_other_spelling_of_the_length(imported, chats):
     assert findings.errors == [] and "3 epochs are 12 samples." in findings.notices
 
 
+@pytest.mark.slow
 def test_a_rehearsal_generates_answers(imported, chats):
     from megatron_ext.preflight.rehearse import rehearse
 

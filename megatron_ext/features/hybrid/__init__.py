@@ -260,7 +260,7 @@ class Hybrid(Feature):
 
     def model_config(self, config: Any) -> Any:
         if self.args.transformer_impl == "torch":
-            from megatron_ext.models.hybrid import stack_spec
+            from megatron_ext.features.hybrid.layers import stack_spec
 
             backend = TorchBackend(choose_kernels(self.args, self.machine))
             config.hybrid_stack_spec = stack_spec(config.transformer, backend)

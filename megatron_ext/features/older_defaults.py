@@ -9,8 +9,10 @@ from typing import Any
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.legacy.flags import Release
 from megatron_ext.arguments.settings import OLD_DEFAULT
+from megatron_ext.feature import Feature
 
-FIRST, CURRENT = (0, 10), (0, 21)
+FIRST = (0, 10)
+CURRENT = (0, 21)
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,25 @@ CHANGES = [
 _NULL_TOKENIZER_SHRANK = (0, 18)
 
 
-def apply_release(command: Command) -> None:
-    """Restore a release's defaults if asked. If not, warn of those that matter to an old script."""
-    if getattr(command.args, "rampup_batch_size", None):
-        command.date((0, 17), "--rampup-batch-size")
-    if command.args.megatron_version is not None:
-        if release := _parse_release(command):
-            _restore(command, release)
-    elif command.dated_by:
-        _note_differences(command, *command.dated_by)
+class OlderDefaults(Feature):
+    name = "older defaults"
+
+    def is_on(self) -> bool:
+        return False  # All its work is done while parsing.
+
+    def set_defaults(self) -> None:
+        """Restore a release's defaults if asked. If not, warn of those that an old script meets."""
+        command = self.command
+        if command.given("rampup_batch_size") and self.args.rampup_batch_size:
+            command.date((0, 17), "--rampup-batch-size")
+        if not (command.dated_by or command.given("megatron_version")):
+            return
+        command.restore_removed()
+        if self.args.megatron_version is not None:
+            if release := _parse_release(command):
+                _restore(command, release)
+        elif command.dated_by:
+            _note_differences(command, *command.dated_by)
 
 
 def _note_differences(command: Command, release: Release, flag: str) -> None:
