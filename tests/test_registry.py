@@ -15,18 +15,13 @@ from megatron_ext.data.corpus import Corpus
 from megatron_ext.preflight.planning.plan import plan
 from megatron_ext.preflight.rehearse import rehearse
 from tests.harness.checking import judged
+from tests.harness.plugins import forget_plugins
 from tests.harness.processes import ROOT
 from tests.harness.runs import LLAMA, TINY, attempt, largest_difference, train
 from tests.test_drop_in import plain_gpt
 
 PLUGIN = f"--plugin {ROOT}/docs/example/my_fork.py"
 FORK = f"{PLUGIN} --tokenizer-type Bytes --optimizer rmsprop --embedding-scale 3"
-
-
-def forget_plugins():
-    for table in (registry.TOKENIZERS, registry.OPTIMIZERS, registry.FEATURES, registry.PLUGINS):
-        table.clear()
-    sys.modules.pop("my_fork", None)
 
 
 @pytest.fixture(autouse=True)

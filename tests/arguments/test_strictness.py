@@ -32,6 +32,7 @@ REASONS = {
     r"is ignored by megatron-core|conflict\. Keep one": "a flag is ignored, for another model",
     r"--group-query-attention needs": "it trains with one group, unasked",
     r"leaves the weights unset": "it trains on garbage",
+    r"--moe-use-upcycling works": "upstream calls a model provider that is not there",
     r"names no rank": "no profile is written",
 }
 

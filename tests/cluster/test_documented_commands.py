@@ -11,6 +11,7 @@ from megatron_ext.cli import main
 from megatron_ext.preflight.check import check
 from tests.convert.tiny_models import save_tokenizer
 from tests.harness.corpora import write_corpus
+from tests.harness.plugins import forget_plugins
 from tests.harness.processes import ROOT
 
 # What comes before a command's flags. The launchers take a recipe first.
@@ -61,12 +62,14 @@ def workspace(inputs, project, tmp_path_factory):
     main(["import-hf", str(source), f"{folder}/smol"])
     shutil.copy(inputs / "chats.jsonl", folder)
     (folder / "project").symlink_to(project)
+    (folder / "docs").symlink_to(ROOT / "docs")
     (folder / "my-site.yaml").write_text("data_path: corpus_text_document\n")
     return folder
 
 
 @pytest.mark.parametrize("flags", COMMANDS)
-def test_a_command_passes_check(flags, workspace, monkeypatch):
+def test_a_command_passes_check(flags, workspace, monkeypatch, request):
+    request.addfinalizer(forget_plugins)
     monkeypatch.chdir(workspace)
     yours = "--data-path corpus_text_document" if "--config" in flags else _YOUR_FLAGS
     flags = re.sub(r"FLAGS|\.\.\.", yours, flags).replace("/shared", str(workspace))

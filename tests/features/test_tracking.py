@@ -2,6 +2,7 @@
 
 import json
 import struct
+import sys
 
 import pytest
 
@@ -37,6 +38,8 @@ def wandb_history(folder):
 
 def test_wandb_gets_every_metric_without_tensorboard(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in ("exit", "excepthook"):  # W&B replaces these for good.
+        monkeypatch.setattr(sys, name, getattr(sys, name))
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")

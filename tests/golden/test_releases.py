@@ -47,6 +47,7 @@ def printed(words, capsys):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runs.RUNS)
 def test_a_checkpoint_goes_on_to_its_next_losses(name, files, expected, request):
     run = runs.RUNS[name]
