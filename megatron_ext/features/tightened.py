@@ -5,7 +5,8 @@ learns. A command whose meaning is in doubt stays refused.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from megatron.core.utils import is_te_min_version
 
@@ -13,6 +14,9 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.lengths import data_parallel_size
 from megatron_ext.feature import Feature
 from megatron_ext.launch.machine import Machine
+
+if TYPE_CHECKING:
+    from megatron_ext.job.inputs import Inputs
 
 # A flag that was ignored, and the reason, in the case where it is now an error.
 _ONCE_IGNORED: list[tuple[str, Callable[..., object], str]] = [
@@ -66,6 +70,16 @@ class TightenedRules(Feature):
         _no_positions(command)
         _activation_checkpointing(command)
         _refused_speed_ups(command, machine)
+
+    def open_files(self, inputs: "Inputs") -> Iterator[str]:
+        checkpoint = inputs.checkpoint
+        wants_its_own = self.args.use_megatron_fsdp and self.args.ckpt_format == "fsdp_dtensor"
+        if wants_its_own and checkpoint and checkpoint.shapes:  # Only torch_dist has shapes.
+            yield (
+                f"Megatron FSDP no longer loads torch_dist, the format of {checkpoint.folder}. "
+                "Convert it with convert-torch-dist-to-fsdp-dtensor, of Megatron-LM's "
+                "tools/checkpoint/checkpoint_inspector.py."
+            )
 
 
 def _change(command: Command, reason: str, dest: str, value: object) -> None:
@@ -150,9 +164,7 @@ def _no_positions(command: Command) -> None:
 
 def _activation_checkpointing(command: Command) -> None:
     args = command.args
-    if not (
-        args.checkpoint_activations or "--activations-checkpoint-method" in command.older_flags
-    ):
+    if not args.checkpoint_activations:
         return
     if args.recompute_activations or args.recompute_granularity == "selective":
         return  # The command asks for two kinds, and stays refused.

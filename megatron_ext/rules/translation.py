@@ -112,7 +112,8 @@ def _document_masks(command: Command) -> None:
             args.dataloader_inter_document_masking = True
             command.notices.append(
                 "Transformer Engine ignores the mask of --reset-attention-mask, so "
-                "--dataloader-inter-document-masking is switched on to keep documents apart."
+                "--dataloader-inter-document-masking is switched on to keep documents apart. "
+                "It takes their borders from the corpus's index, not from EOD tokens."
             )
     elif args.transformer_impl == "local":
         # The fused softmax assumes a plain causal mask.

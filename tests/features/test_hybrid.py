@@ -15,6 +15,7 @@ HYBRID = SOUND.replace("--num-layers 4", "")
 SPEC = "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
 OLD_SPEC = "--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec"
 STAGES = "--pipeline-model-parallel-size 2"
+MTP = "--mtp-num-layers 1 --position-embedding-type rope"
 MAMBA = "--mamba-head-dim 16 --mamba-num-groups 2"
 
 
@@ -50,6 +51,13 @@ def test_a_cluster_gets_upstreams_own_config(flags, pattern):
         ("M* --position-embedding-type rope --use-rope-scaling", "not support --use-rope-scaling"),
         ("M* --lora-rank 2 --pretrained-checkpoint base", "LoRA needs a GPT"),
         (f"M*|M*/M {STAGES} --position-embedding-type none --save out", "Pass --untie-embeddings"),
+        ("*- --multi-latent-attention", "Write + for latent attention"),
+        (
+            "*- --experimental-attention-variant gated_delta_net --linear-attention-freq 2",
+            "no layer",
+        ),
+        (f"*- {MTP} --mtp-hybrid-override-pattern *E", "needs --num-experts"),
+        ("'' --num-layers 2", "has no layer"),
         ("M* --hybrid-mlp-ratio 0.5", "conflict"),
         ("M* --device cpu", "its M layers need a GPU with Transformer Engine, and mamba-ssm"),
     ],
@@ -57,6 +65,31 @@ def test_a_cluster_gets_upstreams_own_config(flags, pattern):
 def test_what_would_fail_on_the_cluster_is_found(flags, message):
     (error,) = judged(f"{MAMBA} --hybrid-layer-pattern {flags}", base=HYBRID).errors
     assert message in error
+
+
+@pytest.mark.parametrize("flag", ["--no-moe-grouped-gemm", "--fp8-output-proj"])
+def test_what_upstreams_hybrid_ignores_gets_a_note(flag):
+    findings = judged(f"--hybrid-layer-pattern *E --num-experts 2 {flag}", base=HYBRID)
+    assert f"{flag} has no effect" in " ".join(findings.notices)
+
+
+def test_a_gpts_checkpoint_is_held_against_the_pattern(corpus, tmp_path, capfd):
+    flags = f"{LLAMA} --data-path {corpus} --train-iters 2"
+    train(flags, f"--num-layers 2 --save {tmp_path}")
+    flags += f" --pretrained-checkpoint {tmp_path} --dist-ckpt-strictness log_all"
+    assert "has room for 3" in attempt(train, flags, "--hybrid-layer-pattern *-*-*-")
+    capfd.readouterr()
+    train(flags, "--hybrid-layer-pattern *-*-")
+    assert "also takes the GPT's optimizer state" in "".join(capfd.readouterr())
+    fresh = train(flags, "--hybrid-layer-pattern *-*- --no-load-optim")
+    assert largest_difference(fresh, train(flags, "--num-layers 2")) < 1e-5
+
+
+def test_an_older_spelling_goes_with_its_own_checkpoints_arguments(corpus, tmp_path):
+    flags = f"{LLAMA} --data-path {corpus} --train-iters 2 --hybrid-override-pattern *-"
+    first = train(flags, f"--save {tmp_path}")
+    tuned = train(flags, f"--load {tmp_path} --finetune --use-checkpoint-args")
+    assert tuned.losses[0] < first.losses[0]
 
 
 def test_two_half_layers_learn_as_a_gpts_layer_does(corpus):

@@ -107,6 +107,17 @@ def test_a_flag_that_only_the_toy_cannot_have_is_named(tmp_path):
     assert {"--optimizer-cuda-graph", "--moe-use-norm-before-up-proj"} < set(toy.untried)
 
 
+def test_a_hybrids_toy_keeps_its_conversations_rather_than_its_mtp(tmp_path):
+    flags = "--sft --hybrid-layer-pattern *-/*- --position-embedding-type rope"
+    (toy,), (job,) = toys_of(flags, tmp_path)
+    assert job.sft and "the hybrid model's MTP" in toy.untried
+
+
+def test_a_toy_keeps_older_activation_checkpointing(tmp_path):
+    _, (job,) = toys_of("--activations-checkpoint-method block", tmp_path)
+    assert (job.recompute_granularity, job.recompute_method) == ("full", "block")
+
+
 def test_a_toy_has_a_pad_token_and_an_fsdp_that_a_cpu_can_run(tmp_path):
     (toy,), (job,) = toys_of("--sft --use-megatron-fsdp --megatron-fsdp-version 2", tmp_path)
     assert job.null_tokenizer_pad_id in range(job.vocab_size) and job.megatron_fsdp_version == 1

@@ -18,6 +18,8 @@ def read_old_idioms(command: Command) -> None:
     if "--use-custom-fsdp" in command.older_flags and args.ckpt_format == "torch_dist":
         command.notices.append("FSDP now saves and loads only --ckpt-format fsdp_dtensor.")
         command.override("ckpt_format", "fsdp_dtensor", "--use-custom-fsdp")
+    if "--activations-checkpoint-method" in command.older_flags:
+        command.override("checkpoint_activations", True, "--activations-checkpoint-method")
     grads = "megatron_fsdp_main_grads_dtype"
     is_narrow = (
         args.use_megatron_fsdp and command.given(grads) and "16" in str(getattr(args, grads))

@@ -21,6 +21,7 @@ from megatron.core.models.hybrid.hybrid_layer_allocation import (
 from megatron_ext.arguments.options import InToy, Options, option
 from megatron_ext.errors import Problem, UsageError
 from megatron_ext.feature import Feature, ModelHook
+from megatron_ext.features.hybrid.from_gpt import starting_from_a_gpt
 from megatron_ext.job.model_config import choose_kernels
 from megatron_ext.kernels.backend import TorchBackend
 from megatron_ext.launch.machine import Machine
@@ -31,9 +32,11 @@ from megatron_ext.rules.upstream import as_usage_error
 if TYPE_CHECKING:
     from megatron_ext.convert.exporting import Export
     from megatron_ext.inference.model import LanguageModel
+    from megatron_ext.job.inputs import Inputs
     from megatron_ext.preflight.toy import Toy
 
 _PATTERN = "hybrid_layer_pattern"
+_SPELLINGS = (_PATTERN, "hybrid_override_pattern")
 _RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
 _SPEC_MODULES = (
     "megatron.core.models.hybrid.hybrid_layer_specs",
@@ -41,6 +44,7 @@ _SPEC_MODULES = (
 )
 _DEFAULT_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
 _IN_TORCH_LAYERS = Symbols.ATTENTION + Symbols.MLP + Symbols.MOE
+_ORDINARY = _IN_TORCH_LAYERS + Symbols.MAMBA
 _SEPARATORS = Symbols.PIPE + Symbols.MTP_SEPARATOR
 # By symbol: the module that its layer imports, and the package that has it.
 _LIBRARIES = {
@@ -76,8 +80,9 @@ class Hybrid(Feature):
     machine: Machine
 
     def is_on(self) -> bool:
-        spellings = (_PATTERN, "hybrid_override_pattern", *_RATIOS)
-        return any(getattr(self.args, dest) for dest in spellings) or self._has_hybrid_spec()
+        has_pattern = any(getattr(self.args, dest) is not None for dest in _SPELLINGS)
+        has_ratios = any(getattr(self.args, dest) for dest in _RATIOS)
+        return has_pattern or has_ratios or self._has_hybrid_spec()
 
     def _has_hybrid_spec(self) -> bool:
         return bool(self.args.spec) and self.args.spec[0] in _SPEC_MODULES
@@ -96,10 +101,17 @@ class Hybrid(Feature):
 
     def adapt(self) -> None:
         args = self.args
-        if not args.hybrid_layer_pattern:
+        for dest in _SPELLINGS:
+            if getattr(args, dest) == "":  # As an unset shell variable gives.
+                problem = Problem(f"{self.command.spell(dest)} has no layer.", dest)
+                self.command.drop(dest)
+                raise UsageError(problem)
+        typed = [dest for dest in _SPELLINGS if self.command.user_wrote(dest)]
+        if not args.hybrid_layer_pattern or typed == ["hybrid_override_pattern"]:
             self._pattern_from_older_flags()
         elif ratios := [self.command.spell(dest) for dest in _RATIOS if getattr(args, dest)]:
             raise UsageError(f"{ratios[0]} and {self.command.spell(_PATTERN)} conflict. Keep one.")
+        self._append_older_mtp_pattern()
         pattern = args.hybrid_layer_pattern
         try:
             depths = parse_hybrid_pattern(pattern).mtp_num_depths
@@ -134,6 +146,14 @@ class Hybrid(Feature):
         self.command.override(_PATTERN, pattern)
         self.command.notices.append(f"this hybrid model is now {self.command.spell(_PATTERN)}.")
 
+    def _append_older_mtp_pattern(self) -> None:
+        args = self.args
+        stack, depth = args.hybrid_layer_pattern, args.mtp_hybrid_override_pattern
+        if depth and args.mtp_num_layers and Symbols.MTP_SEPARATOR not in stack:
+            parts = [stack, *[depth] * args.mtp_num_layers]
+            self.command.override(_PATTERN, Symbols.MTP_SEPARATOR.join(parts))
+            self.command.drop("mtp_hybrid_override_pattern")
+
     def _follow_pattern(self, dest: str, value: int) -> None:
         if getattr(self.args, dest) not in (None, value):
             self.command.notices.append(
@@ -161,6 +181,17 @@ class Hybrid(Feature):
             self.command.drop("moe_layer_freq")
         if args.num_experts and Symbols.MOE not in self.kinds:
             self.command.notices.append("--num-experts has no effect without an E in the pattern.")
+        # Upstream's spec for Transformer Engine always groups the experts.
+        is_grouped_anyway = args.transformer_impl != "torch" and not args.moe_grouped_gemm
+        for dest, is_ignored in (
+            ("moe_grouped_gemm", is_grouped_anyway),
+            ("fp8_output_proj", args.fp8_output_proj),
+        ):
+            if is_ignored and self.command.given(dest):
+                self.command.notices.append(
+                    f"{self.command.spell(dest)} has no effect in a hybrid model."
+                )
+                self.command.drop(dest)
 
     def problems(self) -> Iterator[str]:
         command = self.command
@@ -175,6 +206,7 @@ class Hybrid(Feature):
         if self.args.normalization == "LightopRMSNorm":
             yield "a hybrid model does not support LightopRMSNorm. Use RMSNorm."
         yield from self._lacking_kernels()
+        yield from self._attention_of_another_kind()
         yield from self._unbuildable()
         if Symbols.MAMBA in self.kinds:
             yield from self._unsplittable_heads()
@@ -192,12 +224,25 @@ class Hybrid(Feature):
                 )
             elif module and not self.machine.has(module):
                 yield f"{pattern}: its {symbol} layers need {package}. Install it with pip."
-        if args.transformer_impl == "torch":
-            subject = "a hybrid model on --transformer-impl torch"
-            yield from self.command.refusing("multi_latent_attention", subject)
-            if args.mtp_num_layers:  # Upstream's MTP loss cannot read our documents' ids.
-                masks = "reset_attention_mask dataloader_inter_document_masking sft"
-                yield from self.command.refusing(masks, f"MTP in {subject}")
+        # Upstream's MTP loss cannot read our documents' ids.
+        if args.transformer_impl == "torch" and args.mtp_num_layers:
+            masks = "reset_attention_mask dataloader_inter_document_masking sft"
+            subject = "MTP in a hybrid model on --transformer-impl torch"
+            yield from self.command.refusing(masks, subject)
+
+    def _attention_of_another_kind(self) -> Iterator[str]:
+        """In a GPT these flags choose the attention. Here only the pattern does."""
+        args = self.args
+        if args.multi_latent_attention and Symbols.ATTENTION in self.kinds:
+            yield (
+                f"{self.command.spell(_PATTERN)}: in a model with latent attention, * would be "
+                "plain attention without RoPE. Write + for latent attention."
+            )
+        if args.experimental_attention_variant and set(self.kinds) <= set(_ORDINARY):
+            yield (
+                f"{self.command.spell('experimental_attention_variant')} would reach no layer of "
+                f"{self.command.spell(_PATTERN)}. Put its symbol in the pattern."
+            )
 
     def _unbuildable(self) -> Iterator[str]:
         args = self.args
@@ -205,7 +250,7 @@ class Hybrid(Feature):
         stack, _, depths = args.hybrid_layer_pattern.partition(Symbols.MTP_SEPARATOR)
         if Symbols.MOE in self.kinds and not args.num_experts:
             yield f"{pattern} has experts, and so needs --num-experts."
-        if args.mtp_num_layers and not (depths or args.mtp_hybrid_override_pattern):
+        if args.mtp_num_layers and not depths:
             yield f"{pattern} must end in the layers of each MTP depth, as in M*M*/M*."
         stages = args.pipeline_model_parallel_size
         is_even = not (
@@ -258,6 +303,12 @@ class Hybrid(Feature):
                 f"{ranks} tensor-parallel ranks."
             )
 
+    def open_files(self, inputs: Inputs) -> Iterator[str]:
+        checkpoint = inputs.checkpoint
+        stored = checkpoint and checkpoint.args
+        if checkpoint and stored and not any(getattr(stored, dest, None) for dest in _SPELLINGS):
+            yield from starting_from_a_gpt(self.command, inputs.configs.config, checkpoint)
+
     def model_config(self, config: Any) -> Any:
         if self.args.transformer_impl == "torch":
             from megatron_ext.features.hybrid.layers import stack_spec
@@ -297,6 +348,10 @@ class Hybrid(Feature):
         toy.leave_out("multi_latent_attention")
         layers = kept or Symbols.ATTENTION
         depths = [layers] * min(2, self.args.mtp_num_layers or 0)
+        if depths and self.command.task.packs_documents:  # The torch kernels cannot do both.
+            toy.untried.append("the hybrid model's MTP")
+            toy.changes["mtp_num_layers"] = None
+            depths = []
         stack = Symbols.PIPE.join([layers] * toy.chunks)
         toy.set_layers(len(layers) * toy.chunks)
         other_spellings = "moe_layer_freq hybrid_override_pattern mtp_hybrid_override_pattern"
