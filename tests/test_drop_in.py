@@ -90,6 +90,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_either_parser_gives_our_losses(case, corpus, tmp_path):
     def flags(way):
         values = {"tiktoken": write_tiktoken(tmp_path / "t"), "folder": tmp_path, "way": way}
@@ -132,6 +133,7 @@ def test_in_processes_that_meet_by_their_flags(corpus, tmp_path):
     assert processes.losses_in(results[1].stdout) == pytest.approx(train(flags).losses, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_our_saving_adapters_and_averages_take_effect(corpus, tmp_path):
     data = f"{LLAMA} --data-path {corpus} --log-interval 1"
     train(data, f"--save {tmp_path}/base --train-iters 1")

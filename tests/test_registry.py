@@ -59,6 +59,7 @@ def generated(flags, capsys):
 
 
 @pytest.mark.parametrize("layers", ["", "--spec my_fork layer"])
+@pytest.mark.slow
 def test_a_fork_from_text_to_text(layers, data, tmp_path, capsys, refusal):
     assert Corpus(data).read(0, 3).tolist() == list("hé".encode())
     flags = f"{FORK} {layers} --data-path {data}"
@@ -151,6 +152,7 @@ class Halving(GPTModelBuilder):
         return model
 
 
+@pytest.mark.slow
 def test_a_callers_builder_and_provider(corpus, tmp_path, capsys):
     flags = f"{LLAMA} --data-path {corpus} --reset-attention-mask"
     expected = train(flags, "--transformer-impl local")

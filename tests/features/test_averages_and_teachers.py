@@ -48,6 +48,7 @@ def test_the_average_and_its_resume(layout, imported, corpus, ranks, tmp_path):
 
 
 @pytest.mark.parametrize("more", ["", "--lora-rank 2"])
+@pytest.mark.slow
 def test_the_average_is_used_when_asked_for(more, imported, corpus, tmp_path, refusal):
     base, tokens = imported("gpt2")[1], torch.arange(20)[None]
     once = "--ema-decay 0.5 --ema-start-step 2 --ema-update-interval 9 --save-interval 2"

@@ -36,6 +36,7 @@ def wandb_history(folder):
             yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_wandb_gets_every_metric_without_tensorboard(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("exit", "excepthook"):  # W&B replaces these for good.

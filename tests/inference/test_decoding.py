@@ -27,6 +27,7 @@ def tokens(model, prompts=PROMPTS, **options):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "deepseek", "window", "sinks", "unusual"])
+@pytest.mark.slow
 def test_the_cache_and_the_batch_change_nothing(checkpoint, name):
     with open_checkpoint(checkpoint(name)) as model:
         expected = [[uncached_greedy(model, prompt, 12)] for prompt in PROMPTS]

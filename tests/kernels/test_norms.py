@@ -20,6 +20,7 @@ def test_a_zero_centered_gain_is_the_weight_plus_one(ours, torchs, eager):
     torch.testing.assert_close(norm(hidden), reference(hidden))
 
 
+@pytest.mark.slow
 def test_lightop_is_used_where_it_is_installed_and_announced_where_not(corpus, capsys):
     flags = f"{LLAMA} --qk-layernorm --data-path {corpus}"
     reference = train(flags)

@@ -37,11 +37,13 @@ def test_a_second_run_at_the_same_address_does_not_hear_the_first(url):
     assert gather_all([join(url, 0, 2, AMPLE), early], ["c", "d"]) == [["c", "d"]] * 2
 
 
+@pytest.mark.slow
 def test_the_ranks_that_never_arrive_are_named(url):
     for message in gather_all([join(url, 0, 4), join(url, 2, 4)], "ab"):
         assert "ranks 1, 3 of 4 did not arrive within 2 s" in message
 
 
+@pytest.mark.slow
 def test_a_rank_that_comes_twice_does_not_hide_the_missing_one(url):
     messages = gather_all([join(url, rank, 3) for rank in (0, 1, 1)], "abc")
     assert "rank 2 of 3 did not arrive" in messages[0]

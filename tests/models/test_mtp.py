@@ -71,6 +71,7 @@ def test_losses_and_gradients_follow_the_formula(spelling, weight, packed, capsy
 @pytest.mark.parametrize(
     "extra", ["", "--mtp-detach-heads", "--mtp-use-repeated-layer", "--mtp-kl-loss-weight 0.5"]
 )
+@pytest.mark.slow
 def test_shared_depths_match_upstreams(extra, corpus):
     flags = f"{LLAMA} --mtp-num-layers 2 {extra} --data-path {corpus}"
     assert largest_difference(train(flags), train(flags, "--transformer-impl local")) < 1e-4

@@ -34,6 +34,7 @@ def test_verbose_shows_upstreams_dump(corpus, capsys):
     assert re.search(r"num_layers \.+ 4", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_caller_brings_arguments_data_a_forward_step_and_callbacks(capsys):
     def add_arguments(parser):
         parser.add_argument("--period", type=int, required=True)
@@ -75,6 +76,7 @@ def test_a_run_leaves_the_process_as_it_found_it(corpus):
     assert {name for name in os.environ if name not in environment} <= {"TORCHINDUCTOR_CACHE_DIR"}
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_runs_and_says_so(corpus, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert len(train_compiled(LLAMA, f"--data-path {corpus} --hidden-size 48").losses) == 5

@@ -155,6 +155,7 @@ def test_scores_are_transformers_likelihoods_of_the_words(case, imported, task, 
             assert float(score) == pytest.approx(expected.item(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_it_learns_keeps_the_best_and_classifies(imported, task, tmp_path, capsys, refusal):
     base = imported("gpt2")[1]
     more = "--train-language-model --lr 2e-2 --train-iters 60 --eval-interval 20"

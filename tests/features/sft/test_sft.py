@@ -122,6 +122,7 @@ def test_rouge():
     st.sampled_from(["left", "right", "delete"]),
     st.sampled_from([1, 4]),
 )
+@pytest.mark.slow
 def test_packing_keeps_each_target_once(lengths, strategy, multiple):
     rows = [np.arange(size) + 100 * (number + 1) for number, size in enumerate(lengths)]
     examples = truncated([Example(row, row > 0) for row in rows], 16, strategy)
