@@ -1,6 +1,7 @@
 import gc
 import sys
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -28,8 +29,10 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def collected():
     """A run leaves some twenty process groups in cycles, each with a busy thread."""
+    threads = psutil.Process().num_threads()
     yield
-    gc.collect()
+    if psutil.Process().num_threads() > threads:  # A collection takes a tenth of a second.
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
