@@ -17,6 +17,19 @@ def is_cuda(device: torch.device | str) -> bool:
     return str(device).startswith("cuda")
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a small tensor to `device`, without waiting for the work that is queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def cudnn_attends(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether torch would give their causal attention to cuDNN."""
+    cudnn = torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
+    return query.is_cuda and torch._fused_sdp_choice(query, key, value, is_causal=True) == cudnn
+
+
 def gpu_count() -> int:
     """The GPUs that the driver lists. Asking does not start CUDA, so its variables can be set."""
     return torch.cuda.device_count()

@@ -39,6 +39,8 @@ class Patch:
     replace: Callable[[Any], Any]
     """Takes the original and returns what stands in for it."""
     when: Callable[[Situation], object] = lambda _: True
+    adds: bool = False
+    """Whether the attribute is one that upstream has failed to import."""
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -48,7 +50,7 @@ class Patch:
             owner = importlib.import_module(module)
             for parent in parents:
                 owner = getattr(owner, parent)
-            original = getattr(owner, attribute)
+            original = None if self.adds else getattr(owner, attribute)
         except (ImportError, AttributeError) as error:
             raise PatchError(f"cannot apply the patch {self.name} to {self.target}") from error
         # As it is stored, so that a static method is one again afterwards.

@@ -23,6 +23,7 @@ BUILT_IN = (
     "megatron_ext.features.optimizers:Optimizers",
     "megatron_ext.features.tracking:Tracking",
     "megatron_ext.features.plugin_models:PluginModels",
+    "megatron_ext.features.gpu_kernels:GPUKernels",
     "megatron_ext.features.callers_masks:CallersMasks",
 )
 

@@ -1,5 +1,6 @@
 """The core attention module that Megatron's attention layers are built around."""
 
+import dataclasses
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from megatron_ext.kernels.causal import Scoring, causal_attention
 from megatron_ext.kernels.context_parallel import all_gather_attention, all_to_all_attention
-from megatron_ext.kernels.documents import attend_within_documents, document_bounds
+from megatron_ext.kernels.documents import Attend, attend_within_documents, document_bounds
 from megatron_ext.kernels.extra_state import EmptyExtraState
 
 
@@ -56,6 +57,7 @@ class FusedAttention(MegatronModule, EmptyExtraState):
         self.cp_group = pg_collection.cp
         self.scale = softmax_scale or (k_channels or config.kv_channels) ** -0.5
         self.across_ranks = all_to_all_attention if cp_comm_type == "a2a" else all_gather_attention
+        self.attend: Attend = attend_within_documents
         windowed = is_layer_window_attention(
             config.window_size, config.window_attn_skip_freq, layer_number
         )
@@ -118,6 +120,8 @@ class FusedAttention(MegatronModule, EmptyExtraState):
         packing: PackedSeqParams | None,
     ) -> Tensor:
         length = key.shape[2] * self.cp_group.size()
+        if length != self.config.max_seq_length_per_sample:
+            scoring = dataclasses.replace(scoring, length_varies=True)
         segments = [0, length]
         if packing is not None:
             padded = packing.cu_seqlens_q_padded
@@ -134,9 +138,10 @@ class FusedAttention(MegatronModule, EmptyExtraState):
             raise ValueError("context parallelism takes document ids, not a boolean mask")
 
         if self.cp_group.size() > 1:
-            return self.across_ranks(query, key, value, scoring, segments, bounds, self.cp_group)
+            layout = segments, bounds, self.cp_group
+            return self.across_ranks(query, key, value, scoring, *layout, self.attend)
         positions = [range(length - query.shape[2], length)]
-        return attend_within_documents(query, key, value, scoring, positions, bounds)
+        return self.attend(query, key, value, scoring, positions, bounds)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None

@@ -4,7 +4,9 @@ Tensors are `[batch, heads, sequence, channels]`. Keys and values may have fewer
 """
 
 import functools
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.compat import devices
-from megatron_ext.kernels.sdpa import sdpa
+from megatron_ext.kernels.sdpa import sdpa, without_cudnn
 from megatron_ext.kernels.tiled import tiled_attention
 
 _TILE_QUERIES = 256
@@ -31,6 +33,8 @@ class Scoring:
     """One more logit for each head, which takes weight and contributes no value."""
     prefer_tiles: bool = False
     """Whether `tiled_attention` is faster here than torch's kernel."""
+    length_varies: bool = False
+    """Whether to avoid kernels that are built anew for each length."""
 
     def is_fused_on(self, device: torch.device) -> bool:
         # With dropout, torch's CPU attention silently builds the whole matrix.
@@ -79,18 +83,13 @@ def _fused(
 ) -> Tensor:
     # Each shape that is evened out here would send torch to its unfused fallback.
     channels = value.shape[3]
-    if channels != query.shape[3]:
-        width = max(channels, query.shape[3])
-        query, key, value = (_widen(tensor, width) for tensor in (query, key, value))
-    output = sdpa(
-        query,
-        key,
-        value,
-        bias,
-        is_causal=bias is None,
-        dropout=scoring.dropout,
-        scale=scoring.scale,
-    )
+    options: dict[str, Any] = {"is_causal": bias is None, "dropout": scoring.dropout}
+    with without_cudnn(query.device) if scoring.length_varies else nullcontext():
+        is_uneven = channels != query.shape[3]
+        if is_uneven and (bias is not None or not devices.cudnn_attends(query, key, value)):
+            width = max(channels, query.shape[3])
+            query, key, value = (_widen(tensor, width) for tensor in (query, key, value))
+        output = sdpa(query, key, value, bias, scale=scoring.scale, **options)
     return output if output.shape[3] == channels else output[..., :channels]
 
 

@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_paral
 from torch import Tensor
 
 from megatron_ext.kernels.causal import Scoring
-from megatron_ext.kernels.documents import attend_within_documents
+from megatron_ext.kernels.documents import Attend
 
 
 def balanced_positions(segments: Sequence[int], rank: int, size: int) -> list[range]:
@@ -47,6 +47,7 @@ def all_gather_attention(
     segments: Sequence[int],
     bounds: Sequence[Sequence[int]],
     group: dist.ProcessGroup,
+    attend: Attend,
 ) -> Tensor:
     """Keep the queries where they are, and gather every key and value."""
     both = torch.cat([key, value], dim=3).movedim(2, 0).contiguous()
@@ -54,7 +55,7 @@ def all_gather_attention(
     both = both[_rank_order(segments, group.size(), both.device).argsort()].movedim(0, 2)
     key, value = both.split([key.shape[3], value.shape[3]], dim=3)
     positions = balanced_positions(segments, group.rank(), group.size())
-    return attend_within_documents(query, key, value, scoring, positions, bounds)
+    return attend(query, key, value, scoring, positions, bounds)
 
 
 def all_to_all_attention(
@@ -65,6 +66,7 @@ def all_to_all_attention(
     segments: Sequence[int],
     bounds: Sequence[Sequence[int]],
     group: dist.ProcessGroup,
+    attend: Attend,
 ) -> Tensor:
     """Trade a share of the sequence for a share of the heads, attend, and trade back."""
     size = group.size()
@@ -80,6 +82,6 @@ def all_to_all_attention(
     if scoring.sinks is not None:
         scoring = dataclasses.replace(scoring, sinks=scoring.sinks.chunk(size)[group.rank()])
     whole = share_heads(query), share_heads(key), share_heads(value)
-    output = attend_within_documents(*whole, scoring, [range(len(order))], bounds)
+    output = attend(*whole, scoring, [range(len(order))], bounds)
     shares = output.index_select(2, order).unflatten(2, (size, -1)).movedim(2, 0)
     return all_to_all(group, shares.contiguous()).movedim(0, 1).flatten(1, 2)

@@ -1,12 +1,16 @@
 """Attention within documents: each is attended on its own, so none can see another."""
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from megatron_ext.kernels.causal import Scoring, causal_attention
+
+Attend = Callable[..., Tensor]
+"""Has the arguments of `attend_within_documents`."""
 
 
 def document_bounds(document_ids: Tensor) -> list[int]:
@@ -45,6 +49,7 @@ def _attend_row(
     if len(documents) == len(positions) == 1 and len(positions[0]) == key.shape[2]:
         return causal_attention(query, key, value, scoring)
 
+    scoring = dataclasses.replace(scoring, length_varies=True)
     # Split, not sliced: the gradient of a slice is as large as the whole sequence.
     lengths = [end - start for start, end in documents]
     keys = key.split(lengths, dim=2)

@@ -50,7 +50,7 @@ def _suits_flash(query: Tensor, mask: Tensor | None) -> bool:
 
 
 def without_cudnn(device: torch.device) -> AbstractContextManager[object]:
-    """For decoding. cuDNN builds a plan for each new length, and is wrong there on a B200."""
+    """cuDNN builds a plan for each new length, and decodes wrongly on a B200."""
     if not devices.is_cuda(device):
         return nullcontext()
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -177,10 +177,6 @@ def _attention_kernels(command: Command) -> None:
             "--transformer-impl torch uses its own fused attention."
         )
         command.drop("attention_backend")
-    if args.num_experts and command.given("moe_grouped_gemm") and args.moe_grouped_gemm:
-        command.notices.append(
-            "--moe-grouped-gemm needs Transformer Engine. Here the experts run one after another."
-        )
     rings = [kind for kind in args.cp_comm_type if "p2p" in kind]
     if rings and command.given("cp_comm_type") and args.context_parallel_size > 1:
         command.notices.append(

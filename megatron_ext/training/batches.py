@@ -62,7 +62,7 @@ class BatchReader:
         is_reader = parallel_state.get_tensor_model_parallel_rank() == 0
         sample = next(iterator) if iterator is not None and is_reader else {}
         batch = self._shared_in_tensor_group(sample, training)
-        documents = self._document_ids(batch) if self.takes_document_ids else None
+        documents = self._document_ids(batch | sample) if self.takes_document_ids else None
         if self.takes_document_ids:
             batch["cu_seqlens"] = batch["cu_seqlens_padded"] = None
         own = {name: self._task_field(name, sample, batch) for name in self.fields}
@@ -130,6 +130,7 @@ class BatchReader:
         )
 
     def _document_ids(self, batch: Batch) -> Tensor | None:
+        """From the sample itself where this rank has read it, to spare a wait for the device."""
         dataset = self.config.data.dataset
         padded = batch["cu_seqlens_padded"]
         starts = batch["cu_seqlens"] if padded is None else padded

@@ -6,16 +6,24 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Side:
     name: str
-    flags: str | None
-    """Added to the shape's Megatron flags. `None` runs the same model in transformers."""
+    flags: str | None = None
+    """Added to the shape's Megatron flags. Without them, `library` runs the same model."""
+    library: str | None = None
+    """The module that it needs."""
+    has_fp32_weights: bool = True
 
 
 OURS = Side("torch", "--transformer-impl torch")
 LOCAL = Side("local", "--transformer-impl local")
-TRANSFORMERS = Side("transformers, compiled", None)
-TRANSFORMER_ENGINE = Side("transformer_engine", "--transformer-impl transformer_engine")
-FLUX = Side("flux", "--transformer-impl torch --parallel-linear-impl flux")
-LIGHTOP = Side("lightop", "--transformer-impl torch --normalization LightopRMSNorm")
+PLAIN = Side("torch, --no-gpu-kernels", f"{OURS.flags} --no-gpu-kernels")
+TRANSFORMERS = Side("transformers, compiled", library="transformers", has_fp32_weights=False)
+TORCHTITAN = Side("torchtitan", library="torchtitan")
+TORCHTITAN_BF16 = Side("torchtitan, pure bf16", library="torchtitan", has_fp32_weights=False)
+TRANSFORMER_ENGINE = Side(
+    "transformer_engine", "--transformer-impl transformer_engine", "transformer_engine"
+)
+FLUX = Side("flux", f"{OURS.flags} --parallel-linear-impl flux", "flux")
+LIGHTOP = Side("lightop", f"{OURS.flags} --normalization LightopRMSNorm", "lightop")
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Shape:
     processes: int = 1
     extra_flags: str = ""
     vendors: tuple[Side, ...] = (TRANSFORMER_ENGINE, LIGHTOP)
-    """More sides on a GPU, each where the module of its name is installed."""
+    """More sides on a GPU, each where its library is installed."""
 
     def megatron_flags(self) -> list[str]:
         grouped = f"--group-query-attention --num-query-groups {self.groups}"
@@ -84,19 +92,41 @@ SHAPES = {
     ),
 }
 
-# For scripts/gpu_check.sh: Llama 3.2 1B, and a toy with which a CPU rehearses it.
-_ON_ONE_GPU = Shape(vendors=(TRANSFORMER_ENGINE,))
+# For scripts/gpu_check.sh. The toy is what a CPU rehearses it with.
+_LLAMA_1B = Shape(
+    (OURS, PLAIN, LOCAL, TRANSFORMERS),
+    layers=16,
+    hidden=2048,
+    ffn=8192,
+    heads=32,
+    vocabulary=128256,
+    sequence=2048,
+    global_batch=16,
+    vendors=(TORCHTITAN, TORCHTITAN_BF16, TRANSFORMER_ENGINE),
+)
+_LLAMA_8B_LAYERS = replace(
+    _LLAMA_1B,
+    sides=(OURS, PLAIN),
+    layers=4,
+    hidden=4096,
+    ffn=14336,
+    vocabulary=32000,
+    sequence=8192,
+    micro_batch=1,
+    global_batch=8,
+)
+_VARIANT = replace(_LLAMA_8B_LAYERS, vendors=(TRANSFORMER_ENGINE,))
+_QWEN3_EXPERTS = """
+    --kv-channels 128 --qk-layernorm --num-experts 128 --moe-router-topk 8
+    --moe-ffn-hidden-size 768 --moe-aux-loss-coeff 0.001 --moe-router-force-load-balancing
+"""
 GPU_SHAPES = {
-    "llama-1b": replace(
-        _ON_ONE_GPU,
-        layers=16,
-        hidden=2048,
-        ffn=8192,
-        heads=32,
-        vocabulary=128256,
-        sequence=2048,
-        global_batch=16,
-    ),
-    "toy": replace(_ON_ONE_GPU, layers=1, hidden=64, ffn=64, groups=2, vocabulary=256, sequence=32),
+    "llama-1b": _LLAMA_1B,
+    "llama-8b": _LLAMA_8B_LAYERS,
+    "documents": replace(_VARIANT, extra_flags="--reset-attention-mask"),
+    "window": replace(_VARIANT, extra_flags="--window-size 4096,0"),
+    "softcap": replace(_VARIANT, extra_flags="--attn-logit-softcapping 50"),
+    "experts": replace(_VARIANT, layers=2, hidden=2048, groups=4, extra_flags=_QWEN3_EXPERTS),
+    "toy": Shape(layers=1, hidden=64, ffn=64, groups=2, vocabulary=256, sequence=32, vendors=()),
 }
 ALL_SHAPES = SHAPES | GPU_SHAPES

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from libraries import MODELS
 from memory import ActivationMeter, peak_bytes
 from shapes import Shape, Side
 
@@ -60,47 +61,25 @@ def _time_megatron(
     return clock.ticks, clock.flops
 
 
-class _LossOf(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=ids, labels=ids).loss
-
-
-def _time_transformers(
-    shape: Shape, steps: int, meter: ActivationMeter
+def _time_library(
+    shape: Shape, side: Side, steps: int, meter: ActivationMeter
 ) -> tuple[list[float], float | None]:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.ffn,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.groups,
-        vocab_size=shape.vocabulary,
-        max_position_embeddings=shape.sequence,
-        tie_word_embeddings=True,
-        use_cache=False,
-        attn_implementation="sdpa",
-    )
-    # Its fastest setting: bf16 throughout, without the fp32 weights and gradients of Megatron.
     with torch.device(DEVICE):
-        model = LlamaForCausalLM(config).to(torch.bfloat16).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    loss_of = _LossOf(torch.compile(model))
+        loss_of = MODELS[str(side.library)](shape)
+    if not side.has_fp32_weights:
+        for parameter in loss_of.parameters():
+            parameter.data = parameter.data.bfloat16()
+    optimizer = torch.optim.AdamW(loss_of.parameters(), lr=1e-4, fused=True)
     micro_batches = shape.global_batch // shape.micro_batch
+    size = shape.micro_batch, shape.sequence
     ticks = [now()]
     for step in range(steps):
         meter.watch(loss_of, step == WARM_UP_STEPS - 1)
         for _ in range(micro_batches):
-            ids = torch.randint(
-                shape.vocabulary, (shape.micro_batch, shape.sequence), device=DEVICE
-            )
-            (loss_of(ids) / micro_batches).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=side.has_fp32_weights):
+                loss = loss_of(torch.randint(shape.vocabulary, size, device=DEVICE))
+            (loss / micro_batches).backward()
+        torch.nn.utils.clip_grad_norm_(loss_of.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         ticks.append(now())
@@ -116,7 +95,7 @@ def run_side(shape: Shape, side: Side, steps: int, same_allocator: bool, result:
     keeps_memory = DEVICE == "cpu" and tuned and keep_freed_memory()
     meter = ActivationMeter(DEVICE)
     if side.flags is None:
-        ticks, flops = _time_transformers(shape, WARM_UP_STEPS + steps, meter)
+        ticks, flops = _time_library(shape, side, WARM_UP_STEPS + steps, meter)
     else:
         ticks, flops = _time_megatron(shape, side.flags, WARM_UP_STEPS + steps, meter)
     measurement = {

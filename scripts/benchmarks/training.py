@@ -1,12 +1,12 @@
 """Time training steps side by side, on the GPU if there is one. docs/performance.md has results."""
 
 import argparse
-import importlib.util
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from sides import DEVICE, gemm_rate, run_side
 def sides_of(shape_name: str) -> list[Side]:
     shape = ALL_SHAPES[shape_name]
     vendors = shape.vendors if DEVICE == "cuda" else ()
-    return [*shape.sides, *(side for side in vendors if importlib.util.find_spec(side.name))]
+    return [*shape.sides, *(side for side in vendors if find_spec(str(side.library)))]
 
 
 def measure(shape_name: str, index: int, options: argparse.Namespace) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import pytest
 
-from tests.gpu_check import checkpoints, parity, speed
+from tests.gpu_check import checkpoints, kernels, parity, speed
 from tests.gpu_check.__main__ import chosen_rows
 from tests.harness.processes import ROOT, run_together
 
@@ -21,11 +21,11 @@ def gpu_check(tmp_path, *words):
 
 
 def test_the_stages_for_one_gpu(tmp_path):
-    result = gpu_check(tmp_path, "--cpu", "parity", "checkpoints", "speed")
+    result = gpu_check(tmp_path, "--cpu", "parity", "kernels", "checkpoints", "speed")
     assert result.returncode == 0, result.stdout
     results = (tmp_path / "results.md").read_text()
     assert results == result.stdout
-    for stage in (parity, checkpoints, speed):
+    for stage in (parity, kernels, checkpoints, speed):
         assert all(f"\n| {name} | " in results for name, _ in stage.rows(True))
     _, rate, mfu, peak, planned = results.split("| toy, torch ")[1].split("|")[:5]
     assert float(rate.replace(",", "")) > 0 and "%" in mfu and float(peak) > float(planned)
@@ -42,5 +42,5 @@ def test_without_a_gpu_it_says_so(tmp_path):
 
 
 def test_a_stage_that_ran_out_of_time_can_be_continued():
-    options = Namespace(cpu=True, only="", start_at="mup")
+    options = Namespace(cpu=True, only="", start_at="mup", part=(1, 1))
     assert [name for name, _ in chosen_rows(parity, options)] == ["mup", "moe", "packed-mtp"]

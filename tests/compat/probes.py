@@ -603,3 +603,23 @@ def no_callback_ends_a_run():
     """The last events are those of training and of the test, and a save can follow either."""
     ends = {name for name in CallbackManager().events if name.endswith("_end")}
     return not any(word in name for name in ends for word in ("run", "job", "pretrain"))
+
+
+@probes("wgrad-without-apex")
+def only_apex_accumulates_gradients():
+    """A linear's backward pass calls the extension by a name that a failed import leaves unset."""
+    from megatron.core.tensor_parallel import layers
+
+    backward = layers.LinearWithGradAccumulationAndAsyncCommunication.backward
+    name = "fused_weight_gradient_mlp_cuda"
+    return name in inspect.unwrap(backward).__code__.co_names and not hasattr(layers, name)
+
+
+@probes("permutation-without-te")
+def experts_outputs_are_scattered():
+    """Their sum goes through scatter_add."""
+    from megatron.core.transformer.moe import token_dispatcher
+
+    rows = torch.ones(2, 1, requires_grad=True)
+    total = token_dispatcher.unpermute(rows, torch.tensor([0, 0]), restore_shape=(1, 1))
+    return "ScatterAdd" in total.grad_fn.name()

@@ -1,7 +1,7 @@
 """Check this machine's GPUs, and write tables for docs/hardware.md.
 
-The stages are, most valuable first: parity, checkpoints and speed, which need one GPU, no network
-and no Transformer Engine, and end within 8 minutes each; and layouts, for two GPUs or more.
+The stages are, most valuable first: parity, kernels, checkpoints and speed, which end within
+8 minutes each, and layouts. They need one GPU, no network and no Transformer Engine.
 """
 
 import argparse
@@ -15,11 +15,24 @@ from pathlib import Path
 
 import torch
 
-from tests.gpu_check import checkpoints, layouts, parity, speed
+from tests.gpu_check import checkpoints, kernels, layouts, parity, speed
 from tests.gpu_check.bench import Bench, Cell, failure_cell, is_installed
 
-STAGES = {"parity": parity, "checkpoints": checkpoints, "speed": speed, "layouts": layouts}
+STAGES = {
+    "parity": parity,
+    "kernels": kernels,
+    "checkpoints": checkpoints,
+    "speed": speed,
+    "layouts": layouts,
+}
 ONE_GPU_SECONDS = 450
+
+
+def part(text):
+    index, parts = map(int, text.split("/"))
+    if not 1 <= index <= parts:
+        raise ValueError(text)
+    return index, parts
 
 
 def parse_options():
@@ -28,6 +41,9 @@ def parse_options():
     parser.add_argument("--only", default="", help="run the rows whose names contain this")
     parser.add_argument(
         "--start-at", metavar="ROW", help="leave out a stage's rows before this one"
+    )
+    parser.add_argument(
+        "--part", type=part, default=(1, 1), metavar="I/N", help="one of N parts of each stage"
     )
     parser.add_argument("--results", default="gpu_check.md", help="each row is added as it ends")
     parser.add_argument("--log", default="gpu_check.log", help="the runs' output is added here")
@@ -39,7 +55,7 @@ def parse_options():
         parser.error(f"no stage is called {unknown[0]}. Choose from {', '.join(STAGES)}.")
     if not gpus and not options.cpu:
         parser.error("torch finds no GPU. --cpu rehearses the check without one.")
-    stages = options.stages or [name for name in STAGES if name != "layouts" or gpus != 1]
+    stages = options.stages or STAGES
     options.stages = [name for name in stages if name != "speed" or not options.no_benchmark]
     return parser, options
 
@@ -73,7 +89,10 @@ def chosen_rows(stage, options):
     rows = stage.rows(options.cpu)
     if options.start_at:
         rows = itertools.dropwhile(lambda row: row[0] != options.start_at, rows)
-    return [(name, measure) for name, measure in rows if options.only in name]
+    rows = [(name, measure) for name, measure in rows if options.only in name]
+    # Neighbours stay together, since they share their references.
+    index, parts = options.part
+    return rows[len(rows) * (index - 1) // parts : len(rows) * index // parts]
 
 
 def run_stage(name, rows, bench, report):

@@ -22,6 +22,8 @@ class Bench:
         self.folder, self.is_rehearsal = folder, is_rehearsal
         self.cpu = Ranks(_hide_gpus)
         self.gpu = Ranks(_pretend_a_gpu if is_rehearsal else None)
+        self.sharing = Ranks(_pretend_a_gpu if is_rehearsal else _share_a_gpu)
+        """For layouts that have more ranks than this machine has GPUs."""
         self.deadline = float("inf")
         self.references = {}
         """What the CPU or one process has given, for the rows that compare with it."""
@@ -32,6 +34,7 @@ class Bench:
     def __exit__(self, *_):
         self.cpu.stop()
         self.gpu.stop()
+        self.sharing.stop()
 
     def seconds_left(self):
         return self.deadline - time.monotonic()
@@ -53,6 +56,11 @@ class Bench:
 
 def _hide_gpus():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _share_a_gpu():
+    """NCCL refuses two ranks of one host on one GPU, so each poses as a host, over loopback."""
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def _pretend_a_gpu():

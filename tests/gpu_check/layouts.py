@@ -1,7 +1,7 @@
-"""The parity matrix on several GPUs, on each set of kernels that is installed."""
+"""The parity matrix over NCCL, on each set of kernels that is installed."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
 
@@ -24,7 +24,6 @@ class Column:
     """For the layout alone."""
     only_with: str = ""
     never_with: tuple[str, ...] = ()
-    compiled: bool = False
 
     @property
     def tolerance(self):
@@ -40,7 +39,7 @@ TORCH = "--transformer-impl torch"
 WIDE = "--bf16 --hidden-size 512 --ffn-hidden-size 1024 --init-method-std 0.02"
 KERNELS = [
     Column("torch", "torch", TORCH),
-    Column("torch, bf16, compiled", "triton", f"{TORCH} --bf16", only_with="dense", compiled=True),
+    Column("torch, bf16", "triton", f"{TORCH} --bf16"),  # With the faster GPU kernels.
     # From a checkpoint of our kernels, and against their run.
     Column(
         "TE against torch, bf16",
@@ -61,18 +60,21 @@ COLUMNS = [column.name for column in _INSTALLED]
 def _cell(column, case, bench):
     if not column.applies_to(case):
         return Cell("")
-    if case.processes > torch.cuda.device_count() and not bench.is_rehearsal:
-        return Cell(f"needs {case.processes} GPUs")
+    ranks, flags = bench.gpu, column.own_flags
+    shares_a_gpu = case.processes > torch.cuda.device_count() and not bench.is_rehearsal
+    if shares_a_gpu:
+        ranks, flags = bench.sharing, f"{flags} --external-gpu-device-mapping"
     if column not in bench.references:
         corpus, folder = bench.corpus, bench.folder / column.module
         bench.references[column] = Matrix(bench.gpu, corpus, folder, column.shared_flags)
     if "impl overlap" in case.flags:
-        bench.gpu.stop()  # Symmetric memory and Flux each expect processes that are new to them.
+        ranks.stop()  # Symmetric memory and Flux each expect processes that are new to them.
     try:
-        difference = bench.references[column].difference(case, column.own_flags, column.compiled)
+        difference = bench.references[column].difference(case, flags, ranks=ranks)
     except (RuntimeError, TimeoutError, EOFError) as error:
         return failure_cell(error)
-    return difference_cell(difference, column.tolerance)
+    cell = difference_cell(difference, column.tolerance)
+    return replace(cell, text=f"{cell.text}, on one GPU") if shares_a_gpu else cell
 
 
 def _row(case, bench):
@@ -82,6 +84,7 @@ def _row(case, bench):
         cells = [_cell(column, case, bench) for column in _INSTALLED]
     if overlaps:
         bench.gpu.stop()
+        bench.sharing.stop()
     return cells
 
 

@@ -13,6 +13,7 @@ import torch
 from megatron_ext.compat import cpu
 from megatron_ext.compat.patch import Patch, applied, returning
 from megatron_ext.compat.torch_view import build_torch_view
+from tests.harness.cuda_operators import cuda_operators
 
 NAME = "NVIDIA H100 80GB HBM3"
 
@@ -134,5 +135,6 @@ def install(hooks=None):
     def patch(_):
         _for_good.enter_context(applied([*cpu.PATCHES, *_PATCHES]))
         _for_good.enter_context(cpu.sharing_the_generator())
+        _for_good.enter_context(cuda_operators())
 
     sys.meta_path.insert(0, _Finder({"megatron.training": patch, **(hooks or {})}))

@@ -1,0 +1,62 @@
+"""A shape's model in other libraries, compiled as each advises: from tokens to the loss."""
+
+import torch
+from shapes import Shape
+from torch import Tensor, nn
+
+
+class Transformers(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        config = LlamaConfig(
+            num_hidden_layers=shape.layers,
+            hidden_size=shape.hidden,
+            intermediate_size=shape.ffn,
+            num_attention_heads=shape.heads,
+            num_key_value_heads=shape.groups,
+            vocab_size=shape.vocabulary,
+            max_position_embeddings=shape.sequence,
+            tie_word_embeddings=True,
+            use_cache=False,
+            attn_implementation="sdpa",
+        )
+        self.model = torch.compile(LlamaForCausalLM(config).train())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, labels=tokens).loss
+
+
+class Torchtitan(nn.Module):
+    """Version 0.2's Llama and loss, with --compile.enable and no activation checkpointing."""
+
+    def __init__(self, shape: Shape) -> None:
+        from torchtitan.components.loss import cross_entropy_loss
+        from torchtitan.config.job_config import Compile
+        from torchtitan.models.llama3 import Transformer, TransformerModelArgs
+        from torchtitan.models.llama3.infra.parallelize import apply_compile
+
+        super().__init__()
+        sizes = TransformerModelArgs(
+            dim=shape.hidden,
+            n_layers=shape.layers,
+            n_heads=shape.heads,
+            n_kv_heads=shape.groups,
+            vocab_size=shape.vocabulary,
+            max_seq_len=shape.sequence,
+            multiple_of=shape.ffn,  # It rounds the MLP's width up to this.
+        )
+        self.model = Transformer(sizes)
+        assert self.model.layers["0"].feed_forward.w1.out_features == shape.ffn
+        with torch.no_grad():
+            self.model.init_weights()
+        self.model.tok_embeddings.weight = self.model.output.weight
+        apply_compile(self.model, Compile(enable=True))
+        self.loss = torch.compile(cross_entropy_loss)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.loss(self.model(tokens), tokens) / tokens.numel()
+
+
+MODELS = {"transformers": Transformers, "torchtitan": Torchtitan}
