@@ -86,11 +86,14 @@ def pretrain(
     with reporting_mistakes():
         load_megatron_for(flags)
         from megatron_ext.arguments.parsing import read_command
-        from megatron_ext.training.run import train
+        from megatron_ext.training.run import train_with_restarts
 
-        command = read_command(flags, extra_args_provider)
-        if model_builder or model_provider:
-            from megatron_ext.toolkit.callers_model import CallersModel
+        def read() -> Any:
+            command = read_command(flags, extra_args_provider)
+            if model_builder or model_provider:
+                from megatron_ext.toolkit.callers_model import CallersModel
 
-            command.features.append(CallersModel(command, model_builder, model_provider))
-        train(command, args_defaults, forward_step, dataset_provider, callbacks)
+                command.features.append(CallersModel(command, model_builder, model_provider))
+            return command
+
+        train_with_restarts(read, args_defaults, forward_step, dataset_provider, list(callbacks))

@@ -52,6 +52,16 @@ class SharedUsageError(UsageError):
     """Mistakes that all ranks have agreed on, so only rank 0 reports them."""
 
 
+class RunStopped(SharedUsageError):
+    """All ranks have left the loop at one step, and so can close their process groups."""
+
+    exit_code = 1
+
+
+class Restart(RunStopped):
+    """The same command, started again, will get past this. `pretrain` does that by itself."""
+
+
 class RunFailure(UsageError):
     """A run has ended through no fault of its command or of our code, such as a full disk."""
 

@@ -117,6 +117,10 @@ class Feature:
         """A key names the callback's state in a checkpoint, so it must never change."""
         return {}
 
+    def around_datasets(self, datasets: Any) -> Any:
+        """Others in place of the three that the task or the caller has built on this rank."""
+        return datasets
+
     # Checkpoints.
 
     def describe(self, args: Namespace | None) -> dict[str, Any]:

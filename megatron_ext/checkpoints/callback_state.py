@@ -83,6 +83,6 @@ def load_states(callbacks: NamedCallbacks, step: Path) -> list[str]:
             with on_the_host():
                 loaded = dist_checkpointing.load({"state": callback.state_dict()}, str(path))
             callback.load_state_dict(_placed_like(loaded["state"], callback.state_dict()))
-        else:
+        elif not getattr(callback, "has_optional_state", False):
             absent.append(name)
     return absent

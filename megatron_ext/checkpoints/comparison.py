@@ -4,35 +4,17 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from megatron.training.config import PretrainConfigContainer
-
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import Role
 from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.checkpoints import architecture
 from megatron_ext.checkpoints.checkpoint import Checkpoint
-from megatron_ext.checkpoints.parameter_order import other_order
-from megatron_ext.rules.upstream import Configs
-
-# What the scheduler refuses to change, where the run config has it, and the flags behind it.
-_SCHEDULE = {
-    ("optimizer", "lr"): "--lr",
-    ("optimizer", "min_lr"): "--min-lr",
-    ("scheduler", "lr_decay_style"): "--lr-decay-style",
-    ("scheduler", "lr_warmup_steps"): "the warm-up, in samples,",
-    ("scheduler", "lr_decay_steps"): "the length of the decay, in samples,",
-    ("scheduler", "wd_incr_steps"): "the run's length (--train-iters x batch size), in samples,",
-    ("scheduler", "start_weight_decay"): "the initial weight decay",
-    ("scheduler", "end_weight_decay"): "the final weight decay",
-}
-
 
 Differences = dict[str, tuple[Any, Any]]
 """By dest: the checkpoint's value, and the run's."""
 
 
-def mismatches(command: Command, configs: Configs, checkpoint: Checkpoint) -> Iterator[str]:
-    args = command.args
+def mismatches(command: Command, checkpoint: Checkpoint) -> Iterator[str]:
     if getattr(checkpoint.args, "use_legacy_models", False):
         yield (
             f"{checkpoint.folder} holds a legacy model, whose weights have other names. Convert it "
@@ -40,47 +22,6 @@ def mismatches(command: Command, configs: Configs, checkpoint: Checkpoint) -> It
         )
     elif checkpoint.args is not None:
         yield from _other_model(command, checkpoint, checkpoint.args)
-    if checkpoint.weights_only:
-        return
-    if checkpoint.args and not args.skip_train:
-        command.notices += _inexact_resume(command, checkpoint.args)
-    if not configs.config.checkpoint.load_optim:
-        return
-
-    has_optimizer = checkpoint.run_config.get("checkpoint", {}).get("save_optim")
-    unloadable = []  # Each of these recommends --no-load-optim.
-    if not args.skip_train:
-        if has_optimizer is False:
-            unloadable.append(
-                f"{checkpoint.folder} has no optimizer state. Pass --no-load-optim or --finetune."
-            )
-        unloadable += other_order(args, configs.config, checkpoint)
-    if has_optimizer:
-        yield from _other_schedule(args, configs.final, checkpoint)
-        unloadable += _other_optimizer(command, configs.final, checkpoint)
-    for problem in unloadable:
-        if args.auto_resume and args.load == args.save:
-            problem += f" --auto-resume overrides that flag: use --load {args.save} this once."
-        yield problem
-
-
-def _inexact_resume(command: Command, stored: Namespace) -> Iterator[str]:
-    args = command.args
-
-    def changes(dests: str) -> str:
-        return ", ".join(
-            f"{command.flag(dest)} was {getattr(stored, dest)} and is {getattr(args, dest)}"
-            for dest in dests.split()
-            if hasattr(stored, dest) and getattr(stored, dest) != getattr(args, dest)
-        )
-
-    if listed := changes("seed seq_length split data_path train_data_path dataloader_type"):
-        yield f"the data will not go on where it stopped: {listed}."
-    if listed := changes("global_batch_size"):
-        yield f"the steps change their size: {listed}."
-    layout = changes("world_size tensor_model_parallel_size pipeline_model_parallel_size")
-    if layout and (args.hidden_dropout or args.attention_dropout):
-        yield f"dropout's random state cannot be kept, and starts from the seed: {layout}."
 
 
 def _other_model(command: Command, checkpoint: Checkpoint, stored: Namespace) -> Iterator[str]:
@@ -155,56 +96,3 @@ def _facts(args: Namespace) -> dict[str, Any]:
     if model.position_embedding_type == "learned_absolute":
         facts["max_position_embeddings"] = model.max_position_embeddings
     return facts
-
-
-def _other_schedule(
-    args: Namespace, config: PretrainConfigContainer, checkpoint: Checkpoint
-) -> Iterator[str]:
-    is_decided = args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler
-    if is_decided or args.skip_train:
-        return
-    changes = []
-    for (section, field), name in _SCHEDULE.items():
-        now = getattr(getattr(config, section), field)
-        was = checkpoint.run_config.get(section, {}).get(field, now)
-        if was != now:
-            changes.append(f"{name} was {was} and is {now}")
-    if changes:
-        yield (
-            f"the schedule differs from {checkpoint.folder}'s: {'; '.join(changes)}. Pass "
-            "--override-opt-param-scheduler to go on with the new one, or "
-            "--use-checkpoint-opt-param-scheduler to keep the old."
-        )
-
-
-def _other_optimizer(
-    command: Command, config: PretrainConfigContainer, checkpoint: Checkpoint
-) -> Iterator[str]:
-    args = command.args
-    stored = checkpoint.run_config
-    kind = stored.get("optimizer", {}).get("optimizer", args.optimizer)
-    if kind != args.optimizer:
-        yield f"{checkpoint.folder} was saved with --optimizer {kind}. Pass --no-load-optim."
-    elif kind == "sgd" and args.use_distributed_optimizer:
-        yield (
-            "megatron-core 0.21 cannot load SGD's state into the distributed optimizer. Resume "
-            "with --load and --no-load-optim."
-        )
-    was_sharded = stored.get("optimizer", {}).get("use_distributed_optimizer")
-    if was_sharded is not None and was_sharded != config.optimizer.use_distributed_optimizer:
-        yield (
-            f"{checkpoint.folder} was saved with{'' if was_sharded else 'out'} "
-            "--use-distributed-optimizer. Do the same, or start afresh with --no-load-optim."
-        )
-    model = stored.get("model", {}).get("transformer", {})
-    sizes = ["tensor_model_parallel_size", "pipeline_model_parallel_size"]
-    if args.num_experts:
-        sizes += ["expert_model_parallel_size", "expert_tensor_parallel_size"]
-    moved = [name for name in sizes if model.get(name, getattr(args, name)) != getattr(args, name)]
-    reshardable = stored["checkpoint"].get("dist_ckpt_optim_fully_reshardable")
-    if moved and was_sharded and not reshardable and args.ckpt_format == "torch_dist":
-        yield (
-            f"{checkpoint.folder}'s optimizer state fits only {command.flag(moved[0])} "
-            f"{model[moved[0]]}. Pass --no-load-optim, or first save once in that layout with "
-            "--dist-ckpt-optim-fully-reshardable."
-        )

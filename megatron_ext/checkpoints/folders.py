@@ -3,9 +3,10 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from megatron_ext.errors import UsageError
@@ -32,10 +33,17 @@ class Manifest:
     """The results of this step's validation, if it had one."""
     parameter_order: str | None = None
     """A fingerprint of the order in the distributed optimizer's buckets."""
+    checksums: dict[str, int] = field(default_factory=dict)
     version: int = MANIFEST_VERSION
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"
+
+
+def checksums(folder: Path, sizes: dict[str, int]) -> dict[str, int]:
+    """Of the small files, which cost nothing to read, and hold the run's position and settings."""
+    small = [name for name, size in sizes.items() if size < 2**20 and not name.endswith(".distcp")]
+    return {name: zlib.crc32((folder / name).read_bytes()) for name in small}
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -51,6 +59,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             {name: int(size) for name, size in values["sizes"].items()},
             {name: float(score) for name, score in values["validation"].items()},
             values.get("parameter_order"),
+            dict(values.get("checksums", {})),
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{MANIFEST} is damaged") from error
@@ -83,17 +92,20 @@ def corruption_reason(folder: Path) -> str | None:
     """Why a checkpoint is not whole. No tensor is read, and no pickle."""
     try:
         manifest = read_manifest(folder)
-        return next(_wrong_sizes(folder, manifest) if manifest else _cut_files(folder), None)
+        return next(_changed_files(folder, manifest) if manifest else _cut_files(folder), None)
     except (OSError, ValueError) as error:
         return str(error)
 
 
-def _wrong_sizes(folder: Path, manifest: Manifest) -> Iterator[str]:
+def _changed_files(folder: Path, manifest: Manifest) -> Iterator[str]:
     for name, size in manifest.sizes.items():
         if not (path := folder / name).is_file():
             yield f"{name} is missing"
         elif (found := path.stat().st_size) != size:
             yield f"{name} has {found:,} bytes, not {size:,}"
+    for name, checksum in manifest.checksums.items():
+        if zlib.crc32((folder / name).read_bytes()) != checksum:
+            yield f"the bytes of {name} have changed"
 
 
 def _cut_files(folder: Path) -> Iterator[str]:

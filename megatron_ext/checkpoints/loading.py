@@ -26,6 +26,7 @@ class Load:
     """The chunks, unwrapped."""
     optimizer: Any
     options: dict[str, Any]
+    upstream: Callable[..., Any]
     may_lack: list[Callable[[str], bool]] = field(default_factory=list)
     """Each tells the names of weights that a feature adds to what is loaded."""
 
@@ -44,7 +45,7 @@ def load_into(
     make_adam_resumable(optimizer)
     if checkpoint is None:  # Only Megatron can find one in a node's own storage.
         return upstream(model, optimizer, *more, **options)
-    load = Load(checkpoint, unwrap_model(model), optimizer, options)
+    load = Load(checkpoint, unwrap_model(model), optimizer, options, upstream)
     other_kernels.accept_local_names(load.models)
     if checkpoint.is_resumed and optimizer is not None and not command.args.no_load_optim:
         require_same_order(checkpoint, model, optimizer)
@@ -57,7 +58,7 @@ def load_into(
 
     is_torch_format = any(checkpoint.folder.glob("mp_rank_*"))
     with other_kernels.renaming_weights(load.models if is_torch_format else []) as missing:
-        result = upstream(model, optimizer, *more, **load.options)
+        result = load.upstream(model, optimizer, *more, **load.options)
     # In the torch format, upstream answers a missing weight with a print, and goes on.
     lacking = [name for name in missing if not any(is_new(name) for is_new in load.may_lack)]
     if lacking:

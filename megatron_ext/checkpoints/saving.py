@@ -56,6 +56,8 @@ class Saver(Callback):
         self.run = manifest.run if manifest else secrets.token_hex(8)
         self.newest = resumed
         self.parameter_order: str | None = None
+        self.finish: Callable[[], None] = lambda: None
+        """Waits for a save that goes on in the background, and publishes it."""
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         make_adam_resumable(context.optimizer)  # If no load has done it.
@@ -72,6 +74,7 @@ class Saver(Callback):
     @on_the_host()
     def save(self, upstream: Callable[..., None], step: int, *args: Any, **options: Any) -> None:
         """In place of upstream's `save_checkpoint`, which it is given."""
+        self.finish()
         if self.root is None or options.get("save") or options.get("non_persistent_ckpt"):
             return upstream(step, *args, **options)
         root = self.root
@@ -82,7 +85,7 @@ class Saver(Callback):
         scores = self.scores_at(step)
 
         def publish() -> None:
-            with self._explaining_failure(step):
+            with self.explaining_failure(step):
                 if dist.get_rank() == 0:
                     self._publish(root, step, scores)
             self.newest = folders.step_folder(root, step)
@@ -90,7 +93,7 @@ class Saver(Callback):
             if notify:
                 notify()
 
-        with self._explaining_failure(step):
+        with self.explaining_failure(step):
             # Taken now, since an asynchronous save finishes some steps later.
             callback_state.save_states(self.callbacks, staging / f"state_{step}")
             return upstream(step, *args, **options, save=str(staging), on_saved=publish)
@@ -104,7 +107,8 @@ class Saver(Callback):
         paths = sorted(draft.rglob("*"))
         files = [path for path in paths if path.is_file()]
         sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
-        manifest = folders.Manifest(self.run, sizes, scores, self.parameter_order)
+        checksums = folders.checksums(draft, sizes)
+        manifest = folders.Manifest(self.run, sizes, scores, self.parameter_order, checksums)
         write_atomically(draft / folders.MANIFEST, manifest.to_bytes())
         for path in [*paths, draft]:
             sync(path)
@@ -151,7 +155,7 @@ class Saver(Callback):
                 print_notices([f"cannot delete the checkpoint of step {step}: {error.strerror}."])
 
     @contextmanager
-    def _explaining_failure(self, step: int) -> Iterator[None]:
+    def explaining_failure(self, step: int) -> Iterator[None]:
         assert self.root
         try:
             yield

@@ -24,6 +24,10 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
+def host_buffer_for(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+
+
 def cudnn_attends(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether torch would give their causal attention to cuDNN."""
     cudnn = torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value

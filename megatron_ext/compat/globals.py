@@ -14,6 +14,8 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.global_vars import get_tensorboard_writer
 from megatron.training.training import destroy_global_state
 
+from megatron_ext.errors import RunStopped
+
 
 @contextmanager
 def fresh_megatron() -> Iterator[None]:
@@ -27,7 +29,8 @@ def fresh_megatron() -> Iterator[None]:
     except BaseException as error:
         # After a crash the other ranks may be stuck, and closing the groups would wait for them.
         alone = not dist.is_initialized() or dist.get_world_size() == 1
-        if alone or (isinstance(error, SystemExit) and not error.code):
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        if alone or is_clean_exit or isinstance(error, RunStopped):
             _tear_down(callers_group)
         raise
     _tear_down(callers_group)

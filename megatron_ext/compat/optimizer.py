@@ -29,7 +29,7 @@ def make_adam_resumable(optimizer: Any) -> None:
     for adam in adams:
         adam.register_state_dict_post_hook(functools.partial(_lend_step_count, adams))
         adam.register_load_state_dict_pre_hook(_adopt_saved_state)
-        adam.register_state_dict_pre_hook(_fill_in_state)
+        adam.register_state_dict_pre_hook(fill_in_state)
     for adam in _fused_adams(optimizer):
         adam.register_load_state_dict_pre_hook(_adopt_state_into_fused)
         if not optimizer.config.use_precision_aware_optimizer:  # That scales its own moments.
@@ -66,7 +66,7 @@ def _fused_adams(optimizer: Any) -> list[torch.optim.Optimizer]:
     return [each for each in _inner_optimizers(optimizer) if isinstance(each, Adam)]
 
 
-def _fill_in_state(adam: torch.optim.Optimizer) -> None:
+def fill_in_state(adam: torch.optim.Optimizer) -> None:
     """Megatron asks for it before a load, and in fp16 a save can come before the first update."""
     for group in adam.param_groups:
         for parameter in group["params"]:

@@ -17,6 +17,7 @@ from megatron_ext.checkpoints.architecture import normalized
 from megatron_ext.checkpoints.finding import require_step
 from megatron_ext.checkpoints.stored_args import tokenizer_paths
 from megatron_ext.compat.storages import on_the_host
+from megatron_ext.convert.fsdp import FSDPWeights, read_args
 from megatron_ext.convert.hf_config import family_of, write_config
 from megatron_ext.convert.hf_files import write_json, write_safetensors
 from megatron_ext.convert.modules import latent_epsilon_caveats
@@ -132,7 +133,13 @@ def open_step(root: Path, number: int | None) -> tuple[Path, Namespace, Weights]
         step = require_step(str(root), number, notices)
         print_notices(notices)
         if not (step / "metadata.json").exists():
-            raise UsageError(f"{step} is not a torch_dist checkpoint, the only format exported.")
+            if (step / ".metadata").exists() and read_args(step).use_megatron_fsdp:
+                weights = FSDPWeights(step)
+                return step, weights.args, weights
+            raise UsageError(
+                f"{step} is not a torch_dist checkpoint, or one of Megatron FSDP's. Only those "
+                "are exported."
+            )
         # It warns that there is no process group.
         with warnings.catch_warnings(action="ignore"), on_the_host():
             args = load_common_state_dict(str(step)).get("args")

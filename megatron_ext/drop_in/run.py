@@ -151,7 +151,8 @@ class ScriptRun:
 
         def watch_datasets(arguments: dict[str, Any]) -> None:
             name = "build_train_valid_test_datasets_provider"
-            arguments[name] = arguments[name] and guard.watching(arguments[name])
+            if arguments[name]:
+                arguments[name] = guard.watching(arguments[name], self.command.active)
 
         self._change_arguments("training:build_train_valid_test_data_iterators", watch_datasets)
         if self.command.given("rampup_batch_size"):  # Upstream would save and exit at each rise.

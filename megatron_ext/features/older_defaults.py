@@ -59,7 +59,6 @@ CHANGES = [
     ),
     # The softmax scale followed --mscale, and now follows this.
     Change("mscale_all_dim", (0, 14), lambda args: args.mscale, _stretches_latent_rope),
-    Change("rerun_mode", (0, 14), "disabled", lambda args: args.save),
     Change(
         "original_max_position_embeddings",
         (0, 12),

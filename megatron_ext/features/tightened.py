@@ -5,8 +5,7 @@ learns. A command whose meaning is in doubt stays refused.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from megatron.core.utils import is_te_min_version
 
@@ -14,9 +13,6 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.lengths import data_parallel_size
 from megatron_ext.feature import Feature
 from megatron_ext.launch.machine import Machine
-
-if TYPE_CHECKING:
-    from megatron_ext.job.inputs import Inputs
 
 # A flag that was ignored, and the reason, in the case where it is now an error.
 _ONCE_IGNORED: list[tuple[str, Callable[..., object], str]] = [
@@ -62,7 +58,7 @@ class TightenedRules(Feature):
             if command.changed(dest) and is_ignored(command.args):
                 command.notices.append(f"{command.spell(dest)} has no effect {reason}.")
                 command.drop(dest)
-        _background_saves(command)
+        _background_saves(command, machine)
         _retain_interval(command)
         _fully_sharded(command)
         _experts_with_biases(command)
@@ -70,16 +66,6 @@ class TightenedRules(Feature):
         _no_positions(command)
         _activation_checkpointing(command)
         _refused_speed_ups(command, machine)
-
-    def open_files(self, inputs: "Inputs") -> Iterator[str]:
-        checkpoint = inputs.checkpoint
-        wants_its_own = self.args.use_megatron_fsdp and self.args.ckpt_format == "fsdp_dtensor"
-        if wants_its_own and checkpoint and checkpoint.shapes:  # Only torch_dist has shapes.
-            yield (
-                f"Megatron FSDP no longer loads torch_dist, the format of {checkpoint.folder}. "
-                "Convert it with convert-torch-dist-to-fsdp-dtensor, of Megatron-LM's "
-                "tools/checkpoint/checkpoint_inspector.py."
-            )
 
 
 def _change(command: Command, reason: str, dest: str, value: object) -> None:
@@ -89,13 +75,13 @@ def _change(command: Command, reason: str, dest: str, value: object) -> None:
     command.notices.append(f"{reason}, so this run has {outcome}.")
 
 
-def _background_saves(command: Command) -> None:
+def _background_saves(command: Command, machine: Machine) -> None:
     args = command.args
     if not args.async_save:
         return
     if args.ckpt_format == "torch":
         _change(command, "--ckpt-format torch cannot save in the background", "async_save", False)
-    elif not args.use_persistent_ckpt_worker:
+    elif not args.use_persistent_ckpt_worker and machine.has("nvidia_resiliency_ext"):
         _change(command, "--async-save now needs a worker", "use_persistent_ckpt_worker", True)
 
 

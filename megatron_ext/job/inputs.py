@@ -64,7 +64,7 @@ def open_inputs(command: Command, configs: Configs | None) -> Inputs | None:
     checkpoint = None
     with collecting(problems):
         if checkpoint := find_checkpoint(command, configs.config):
-            problems += mismatches(command, configs, checkpoint)
+            problems += mismatches(command, checkpoint)
             follow_checkpoint(command, configs.config, checkpoint)
     if tokenizer is None:
         return None

@@ -79,7 +79,7 @@ def adapt(
     fit_to_machine(command, machine)
     translate(command, machine)
 
-    command.problems += saving_problems(command, machine)
+    command.problems += saving_problems(command)
     for rule in (values.missing_sizes, *more_rules, *_RULES):
         command.problems += rule(command)
     for feature in command.active:

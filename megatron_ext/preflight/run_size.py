@@ -7,6 +7,7 @@ from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatch
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.lengths import sample_length
+from megatron_ext.toolkit.ramps import rest_of_ramp
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,14 @@ def _length(args: Namespace, schedule: list[tuple[int, int]]) -> tuple[int, int]
     if args.step_batch_size_schedule is None:
         steps = args.train_iters or (args.train_samples or 0) // args.global_batch_size
         return steps, steps * schedule[0][1]
+    if not args.train_iters:
+        unit = args.micro_batch_size * args.batch_parallel_size
+        rest = rest_of_ramp(schedule, 0, args.train_samples or 0, unit)
+        return rest.steps, rest.end
     steps = samples = 0
     ends = [start for start, _ in schedule[1:]]
     for (_, batch), end in zip(schedule, [*ends, None], strict=True):
-        if args.train_iters:
-            count = args.train_iters - steps
-        else:
-            count = _steps_for((args.train_samples or 0) - samples, batch)
+        count = args.train_iters - steps
         if end is not None:
             count = min(count, _steps_for(end - samples, batch))
         steps += count

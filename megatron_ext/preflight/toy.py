@@ -151,8 +151,6 @@ class Toy:
             self.untried.append(command.spell(dest))
             self.changes[dest] = None
         self.leave_out(_OF_THE_CLUSTER + NOT_IN_TORCH_LAYERS + FUSED_WITH_TE_NORMS)
-        if self.args.use_megatron_fsdp or self.args.use_torch_fsdp2:
-            self.go_without_saving("under FSDP")
         self.leave_out("megatron_fsdp_version")  # The second asks for a real GPU.
 
     def _shrink_sizes(self) -> None:

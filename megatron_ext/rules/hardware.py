@@ -44,9 +44,6 @@ _NEED_TE_LAYERS = """
 """
 _NEED_TRITON = "moe_permute_fusion batch_invariant_mode moe_ep_invariant_combine"
 _NEED_A_PACKAGE = {
-    "async_save": "nvidia_resiliency_ext",
-    "use_persistent_ckpt_worker": "nvidia_resiliency_ext",
-    "ckpt_assume_constant_structure": "nvidia_resiliency_ext",  # It saves, but cannot resume.
     "enable_ft_package": "nvidia_resiliency_ext",
     "enable_msc": "multistorageclient",
     "use_gigatoken": "gigatoken",
@@ -142,14 +139,6 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
     if args.parallel_linear_impl == "flux" and not machine.has("flux"):
         lack = "ByteDance's Flux, which is not installed; --parallel-linear-impl overlap does not"
         yield "parallel_linear_impl", lack, "overlap"
-
-    for dest in filter(command.changed, ("use_megatron_fsdp", "use_torch_fsdp2")):
-        if not has_te and (args.save or args.load or args.pretrained_checkpoint):
-            command.problems.append(
-                f"{command.flag(dest)} trains here, but upstream's FSDP checkpoints hang or fail "
-                "with torch's Adam, which runs without Transformer Engine. Leave out --save and "
-                "--load, or shard with --use-distributed-optimizer."
-            )
 
     lacks: dict[str, str] = {}
     if cpu:

@@ -1,9 +1,10 @@
 """One training run: the steps, data and callbacks that Megatron's `pretrain()` is called with."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.checkpoints.saving import Saver
 from megatron_ext.compat.patches import saving_through
+from megatron_ext.errors import Restart
 from megatron_ext.feature import Save, Task
 from megatron_ext.files import metrics as metrics_file
 from megatron_ext.files.metrics import Record
@@ -62,6 +64,14 @@ class Run:
         )
 
 
+def train_with_restarts(read: Callable[[], Command], *arguments: Any) -> None:
+    """Each start reads the command anew. The other arguments are `train`'s."""
+    while True:
+        with suppress(Restart):
+            return train(read(), *arguments)
+        gc.collect()  # The device may have no room for a second model.
+
+
 def train(
     command: Command,
     defaults: Mapping[str, Any] | None = None,
@@ -83,7 +93,7 @@ def train(
         stack.enter_context(set_up_errors_as_usage(command, lambda: pace.has_started))
         pretrain(
             config,
-            guard.watching(_provider(run, dataset_provider)),
+            guard.watching(_provider(run, dataset_provider), command.active),
             ModelType.encoder_or_decoder,
             forward_step or command.task.forward_step(run),
             get_embedding_ranks=functools.partial(embedding_ranks, config),

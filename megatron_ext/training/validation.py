@@ -12,6 +12,7 @@ from megatron.training.config import PretrainConfigContainer
 
 from megatron_ext.arguments.run_options import RetentionOptions
 from megatron_ext.errors import SharedUsageError
+from megatron_ext.feature import Feature
 from megatron_ext.training.report import print_once
 
 
@@ -99,12 +100,14 @@ class ValidationGuard(Callback):
         self.device = device
         self.has_data = False
 
-    def watching(self, provider: Callable[..., Any]) -> Callable[..., Any]:
+    def watching(self, provider: Callable[..., Any], features: list[Feature]) -> Callable[..., Any]:
         @functools.wraps(provider)
         def provide(*args: Any, **kwargs: Any) -> Any:
-            train, valid, test = provider(*args, **kwargs)
-            self.has_data |= valid is not None
-            return train, valid, test
+            datasets = provider(*args, **kwargs)
+            for feature in features:
+                datasets = feature.around_datasets(datasets)
+            self.has_data |= datasets[1] is not None
+            return datasets
 
         return provide
 

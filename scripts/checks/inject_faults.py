@@ -18,11 +18,16 @@ FLAGS = f"""
     --global-batch-size 8 --save-interval 3 --eval-interval 6 --eval-iters 1 --patience 100
     --keep-last-checkpoints 1 --auto-resume --device cpu --log-interval 1
 """
+ZERO_3 = "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params"
 LAYOUTS = {
     "one rank": (1, ""),
     "data 2": (2, "--use-distributed-optimizer"),
     "tensor 2": (2, "--tensor-model-parallel-size 2"),
     "pipeline 2": (2, "--pipeline-model-parallel-size 2"),
+    "data 2, async": (2, "--use-distributed-optimizer --async-save"),
+    "ZeRO-3": (2, ZERO_3),
+    "ZeRO-3, async": (2, f"{ZERO_3} --async-save"),
+    "torch's FSDP": (2, "--use-torch-fsdp2"),
 }
 PATIENCE_SECONDS = 120
 
@@ -95,12 +100,12 @@ class Job:
 
 def finish(folder: Path, layout: str) -> dict[str, bytes]:
     """Run to the end, and return the bits of each weight."""
-    from megatron_ext.convert.torch_dist import CheckpointReader
+    from megatron_ext.convert.exporting import open_step
 
     job = Job(folder, layout)
     if any(job.end()):
         raise RuntimeError(job.output)
-    weights = CheckpointReader(folder / f"iter_{STEPS:07d}")
+    _, _, weights = open_step(folder, STEPS)
     return {name: weights[name].numpy().tobytes() for name in weights.shapes}
 
 

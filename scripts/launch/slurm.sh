@@ -16,10 +16,7 @@ require_program sbatch "Run this on a login node of the cluster."
 save='' previous=''
 for word in "${train[@]}"; do
     [[ $previous != --save ]] || word=--save=$word
-    case $word in
-    --save=*) save=${word#*=} ;;
-    --async-save) refuse "--async-save: the time limit's signal could end its writer in mid-save." ;;
-    esac
+    [[ $word != --save=* ]] || save=${word#*=}
     previous=$word
 done
 if [[ $save ]]; then

@@ -313,9 +313,3 @@ def test_a_newer_manifest_is_not_taken_for_damage(copy, flags, refusal):
 )
 def test_mistakes(flags, expected):
     assert expected in " ".join(judged(flags).errors)
-
-
-def test_async_save_is_refused_without_its_writer(flags, tmp_path, refusal):
-    assert "nvidia-resiliency-ext" in refusal(
-        f"train {TINY} {flags} --save {tmp_path} --async-save"
-    )

@@ -623,3 +623,30 @@ def experts_outputs_are_scattered():
     rows = torch.ones(2, 1, requires_grad=True)
     total = token_dispatcher.unpermute(rows, torch.tensor([0, 0]), restore_shape=(1, 1))
     return "ScatterAdd" in total.grad_fn.name()
+
+
+@probes("short-last-step")
+def a_smaller_batch_is_a_transition():
+    """The loop takes any change of size for one, and then asserts that the batch has grown."""
+    with patch.object(training, "get_num_microbatches", lambda: 1):
+        is_one = training.is_batch_size_transition(2, 8, True)
+    return is_one and "should not decrease" in inspect.getsource(training.train)
+
+
+@probes("background-write")
+def only_another_library_writes_in_the_background():
+    """Without it, the strategy refuses."""
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+
+    save = TorchDistSaveShardedStrategy().async_save
+    return raises(ModuleNotFoundError, "nvidia-resiliency-ext", save, {}, None)
+
+
+@probes("fsdp2-local-shards")
+def shards_are_matched_by_the_identity_of_a_view():
+    """The optimizer's weights are known by the id of whatever `to_local` returns."""
+    from megatron.core.dist_checkpointing.optimizer import get_optim_param_to_id_map
+    from torch.distributed.tensor import DTensor
+
+    weight = Mock(spec=DTensor)
+    return list(get_optim_param_to_id_map([weight])) == [id(weight.to_local.return_value)]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import num_microbatches_calculator, parallel_state, rerun_state_machine
 from megatron.training import global_vars, training
 
-from megatron_ext.compat import assumed, cpu, emerging, gpu_kernels, patches, scripts, writer
+from megatron_ext.compat import assumed, cpu, emerging, on_demand, patches, scripts, writer
 from megatron_ext.compat.optimizer import _adopt_saved_state, make_adam_resumable
 from megatron_ext.compat.patch import Patch, PatchError, applied, live_patches, returning
 from tests.compat import probes
@@ -24,8 +24,11 @@ ALL_PATCHES = [
     patches.loading_through(None),
     *emerging.own_optimizer("own", None),
     *emerging._with_table(None, "emerging-optimizers", ""),
-    gpu_kernels.wgrad_extension(None),
-    *gpu_kernels.permuting_through(permute=None),
+    on_demand.wgrad_extension(None),
+    *on_demand.permuting_through(permute=None),
+    on_demand.no_transition_when(None),
+    on_demand.writing_through(None),
+    on_demand.same_local_shards(),
     writer.with_writer(None),
     scripts.on_validation(None),
     scripts.with_choices({}),

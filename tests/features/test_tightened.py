@@ -6,10 +6,8 @@ from packaging.version import Version
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.features.tightened import TightenedRules
 from megatron_ext.launch.machine import Machine
-from megatron_ext.preflight.check import check
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from tests.arguments.random_commands import BASES, WORLD_SIZE, on_a_cluster, upstream_accepts
-from tests.harness.runs import TINY, train
 
 SAVE = "--save out --save-interval 40"
 FSDP = "--bf16 --use-megatron-fsdp --ckpt-format fsdp_dtensor"
@@ -61,13 +59,6 @@ def test_it_is_translated_with_a_note(flags, dest, value):
     command = on_the_cluster(flags)
     assert command.problems == [] and getattr(command.args, dest) == value
     assert set(command.notices) - set(on_the_cluster("").notices)
-
-
-def test_fsdp_refuses_a_checkpoint_in_the_format_that_it_once_loaded(corpus, tmp_path):
-    train(f"--data-path {corpus} --train-iters 1 --save {tmp_path}")
-    flags = f"{TINY} --data-path {corpus} {FSDP} --load {tmp_path} --finetune"
-    (error,) = check(flags.split()).errors
-    assert "convert-torch-dist-to-fsdp-dtensor" in error
 
 
 def test_a_format_that_cannot_save_in_the_background_saves_at_once():

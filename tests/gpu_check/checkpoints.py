@@ -69,6 +69,8 @@ def rows(is_rehearsal):
         "resume, bf16, sharded",
         partial(_resume, "gpu", "gpu", f"--bf16 --lr 1e-2 {SHARDED}", 0.1),
     )
+    background = f"{DROPOUT} {SHARDED} --async-save --verify-integrity"
+    yield "resume, saved in the background", partial(_resume, "gpu", "gpu", background, 1e-3)
     yield "export on a CPU: transformers' logits", _export
     yield "files that name a GPU", _names_no_device
     for optimizer, name in (("", ""), (SHARDED, ", sharded")):

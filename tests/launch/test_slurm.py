@@ -124,7 +124,6 @@ def test_containers_see_the_code_the_working_folder_and_the_checkpoints(slurm, t
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
     [
-        ("--save a --async-save", {}, "in mid-save"),
         ("--save a,b", {"CONTAINER_IMAGE": "image"}, "cannot be mounted"),
         ("", {"CONTAINER_IMAGE": "image", "CONTAINER_RUNTIME": "other"}, "not pyxis or apptainer"),
         ("--wandb-exp-name :", {}, "a second program"),

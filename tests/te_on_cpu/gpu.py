@@ -58,9 +58,16 @@ def _over_gloo(make_group):
 def _cuda_to_transformer_engine(is_cuda):
     def answer(tensor):
         asker = sys._getframe(1).f_globals.get("__name__", "")
+        if asker.startswith("megatron.core.optimizer.cpu_offloading."):
+            return not hasattr(tensor, "is_offloaded")
         return asker.startswith("transformer_engine.") or is_cuda.__get__(tensor)
 
     return property(answer)
+
+
+def _offloaded(tensor):
+    tensor.is_offloaded = True
+    return tensor
 
 
 def _staying_here(to):
@@ -78,6 +85,7 @@ _PATCHES = [
     # `check` enters the CPU layer, and this one does all that it would.
     Patch("layer", "", "megatron_ext.compat.cpu:cpu_layer", lambda _: nullcontext),
     Patch("to-cuda", "", "torch:Tensor.to", _staying_here),
+    Patch("pinned", "", "torch:Tensor.pin_memory", lambda _: _offloaded),
     Patch("nccl", "", "torch.distributed:init_process_group", _over_gloo),
     Patch("is-cuda", "", "torch:Tensor.is_cuda", _cuda_to_transformer_engine),
     Patch(

@@ -22,7 +22,9 @@ def is_intact(folder):
     return corruption_reason(steps_in(folder)[tracked_step(folder)]) is None
 
 
-@pytest.mark.parametrize(("layout", "seed"), [("one rank", 1), ("one rank", 3), ("data 2", 2)])
+@pytest.mark.parametrize(
+    ("layout", "seed"), [("one rank", 1), ("one rank", 3), ("data 2", 2), ("ZeRO-3, async", 4)]
+)
 def test_a_killed_run_ends_with_the_same_bits(layout, seed, unbroken, tmp_path):
     kill_at_random(tmp_path / "run", layout, seed)
     assert finish(tmp_path / "run", layout) == unbroken(layout)

@@ -11,7 +11,6 @@ from tests.harness.runs import (
     LATENT,
     LLAMA,
     TINY,
-    largest_difference,
     train,
 )
 
@@ -33,14 +32,6 @@ def test_upstreams_layers_can_save_tied_mtp_across_stages(ranks, corpus, tmp_pat
     whole = ranks.run(2, train, flags, f"--save {tmp_path} --save-interval 1")[-1]
     resumed = ranks.run(2, train, flags, f"--load {tmp_path} --ckpt-step 1")[-1]
     assert resumed.losses == whole.losses[1:]
-
-
-@pytest.mark.parametrize("sharding", ["--use-megatron-fsdp", "--use-torch-fsdp2"])
-def test_fsdp_matches_one_process_and_refuses_to_save(sharding, ranks, corpus, refusal):
-    flags = f"{LLAMA} --data-path {corpus}"
-    (reference,) = ranks.run(1, train, flags)
-    assert largest_difference(ranks.run(2, train, flags, sharding)[-1], reference) < TOLERANCE
-    assert "FSDP checkpoints" in refusal(f"train {TINY} {flags} {sharding} --save {corpus}-saved")
 
 
 SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn layernorm"

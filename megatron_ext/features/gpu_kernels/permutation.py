@@ -15,7 +15,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from megatron_ext.compat.gpu_kernels import permuting_through
+from megatron_ext.compat.on_demand import permuting_through
 from megatron_ext.compat.patch import applied
 from megatron_ext.features.gpu_kernels.upgrades import Upgrade
 

@@ -11,7 +11,7 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
-from megatron_ext.compat.gpu_kernels import wgrad_extension
+from megatron_ext.compat.on_demand import wgrad_extension
 from megatron_ext.features.gpu_kernels.upgrades import Upgrade, require_close
 from megatron_ext.models.head import LossHead
 

@@ -2,8 +2,9 @@
 
 from megatron_ext.arguments.parser import as_sub_command
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.training.run import train
+from megatron_ext.training.run import train_with_restarts
 
 
 def main(argv: list[str]) -> None:
-    train(read_command([*argv, "--task", "ptune"], as_sub_command("ptune", __doc__)))
+    provider = as_sub_command("ptune", __doc__)
+    train_with_restarts(lambda: read_command([*argv, "--task", "ptune"], provider))
