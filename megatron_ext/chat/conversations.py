@@ -14,7 +14,8 @@ import numpy as np
 from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation, with_usual_roles
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError, collecting
-from megatron_ext.files.text import json_lines, read_text
+from megatron_ext.files.data_files import read_data
+from megatron_ext.files.records import json_lines
 
 _PAIRS = (("prompt", "response"), ("prompt", "completion"))
 _MOST_PROBLEMS = 10
@@ -58,7 +59,7 @@ class ConversationEncoder:
     def read(self, path: str) -> list[Example]:
         examples: list[Example] = []
         problems: list[str] = []
-        for place, row in json_lines(path, read_text(path)):
+        for place, row in json_lines(path, read_data(path)):
             with collecting(problems):
                 examples += self._encode(row, place)
             if len(problems) >= _MOST_PROBLEMS:

@@ -1,12 +1,12 @@
 """`megatron-ext check`."""
 
 import dataclasses
-import json
 import sys
 from collections.abc import Iterator
 from typing import TextIO
 
 from megatron_ext.errors import EXIT_CODE
+from megatron_ext.files.text import strict_json
 from megatron_ext.preflight.check import Findings, check
 from megatron_ext.preflight.run_size import RunSize
 
@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
     # Read from the words: they must hold even if the rest cannot be parsed.
     asked = {word.replace("_", "-") for word in argv}
     if "--json" in asked:
-        print(json.dumps({"ok": not findings.errors, **dataclasses.asdict(findings)}, indent=2))
+        print(strict_json({"ok": not findings.errors, **dataclasses.asdict(findings)}, indent=2))
     elif asked & {"--print-command", "--print-config"}:
         _report(findings, sys.stderr)
         if not findings.errors:

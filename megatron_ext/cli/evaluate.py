@@ -1,6 +1,7 @@
 """Measure a checkpoint's loss and perplexity, on a text or on tokenized corpora."""
 
-import json
+import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,8 +13,10 @@ from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.data import blends, checks
 from megatron_ext.data.corpus import Corpus, without_suffix
 from megatron_ext.errors import UsageError, collecting, print_notices
-from megatron_ext.files.text import read_text
+from megatron_ext.files.data_files import text_blocks
+from megatron_ext.files.text import strict_json
 from megatron_ext.inference.evaluation import Score, Windows, score
+from megatron_ext.inference.long_text import encode_blocks
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.model_flags import add_model_flags, open_model
 from megatron_ext.inference.options import EvaluateOptions
@@ -26,22 +29,28 @@ _LONGEST_DEFAULT_WINDOW = 2048
 def main(argv: list[str]) -> None:
     parser = add_model_flags(build_tool_parser("evaluate", __doc__, data=EvaluateOptions))
     command = read_tool_command(parser, argv)
-    options, text, corpora = EvaluateOptions.from_args(command.args), "", []
+    options, corpora = EvaluateOptions.from_args(command.args), []
+    most_tokens = options.max_tokens and options.max_tokens + 1  # The first is not scored.
     command.problems += _problems(command, options)
     with collecting(command.problems):
-        text = read_text(options.text) if options.text else ""
+        if options.text:
+            blocks = text_blocks(options.text)
+            first_block = next(blocks, "")  # A wrong file shows before the model is loaded.
         corpora = [Corpus(without_suffix(prefix)) for prefix in options.data_path or []]
 
     with open_model(command) as model:
         length, stride = _window(model, options)
         streams = {c.prefix: _tokens_of(c, model, options) for c in corpora}
         if options.text:
-            streams[options.text] = np.array(model.encode(text, options.text))
+            encode = functools.partial(model.encode, place=options.text)
+            whole = itertools.chain([first_block], blocks)
+            ids = encode_blocks(whole, encode, model.tokenizer)
+            streams[options.text] = np.fromiter(itertools.islice(ids, most_tokens), np.int32)
         if model.retriever and not options.split and dist.get_rank() == 0:
             print_notices(["a text that is in the database retrieves its own continuation."])
         scores = {}
         for name, tokens in streams.items():
-            tokens = tokens[: options.max_tokens and options.max_tokens + 1]
+            tokens = tokens[:most_tokens]
             if len(tokens) < 2:
                 raise UsageError(f"{name} has too few tokens to score: {len(tokens)}.")
             windows = Windows(len(tokens), length, stride)
@@ -58,7 +67,7 @@ def _problems(command: Command, options: EvaluateOptions) -> Iterator[str]:
     elif any(blends.is_weight(word) for word in options.data_path or []):
         yield "--data-path takes prefixes without weights here: each corpus is scored by itself."
     elif options.text and options.split:
-        yield "--split is for --data-path. A text is read whole."
+        yield "--split is for --data-path. A text has no parts."
 
 
 def _window(model: LanguageModel, options: EvaluateOptions) -> tuple[int, int]:
@@ -93,7 +102,9 @@ def _report(scores: dict[str, Score], length: int, stride: int, as_json: bool) -
     total = sum(scores.values(), Score())
     if as_json:
         parts = {name: figures(each) for name, each in scores.items()}
-        print(json.dumps({**figures(total), "seq_length": length, "stride": stride, "data": parts}))
+        print(
+            strict_json({**figures(total), "seq_length": length, "stride": stride, "data": parts})
+        )
         return
     for name, each in [*scores.items(), *[("all", total)] * (len(scores) > 1)]:
         print(

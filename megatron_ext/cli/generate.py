@@ -1,6 +1,5 @@
 """Continue prompts with a checkpoint."""
 
-import json
 import os
 import sys
 import time
@@ -18,6 +17,7 @@ from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.atomic import unwritable
+from megatron_ext.files.text import strict_json
 from megatron_ext.inference.generation import Continuation, Generator
 from megatron_ext.inference.model_flags import add_model_flags, open_model
 from megatron_ext.inference.options import DecodingOptions, PromptOptions
@@ -67,6 +67,8 @@ def main(argv: list[str]) -> None:
 def _check_prompt_flags(options: PromptOptions) -> None:
     if (options.prompt is None) == (options.prompts_file is None):
         raise UsageError("give one of --prompt TEXT and --prompts-file FILE.")
+    if options.prompts_format and options.prompts_file is None:
+        raise UsageError("--prompts-format needs --prompts-file.")
     if options.output and not os.path.basename(options.output):
         raise UsageError(f"--output {options.output} must name a file.")
     if options.output and os.path.lexists(options.output):
@@ -107,7 +109,7 @@ def _as_json(prompt: Prompt, best: list[Continuation]) -> str:
     result = {"continuation": best[0].text, "candidates": [fields(each) for each in best]}
     # A file's own fields of these names, such as a reference continuation, are kept.
     clashes = {f"input_{name}": prompt.record[name] for name in result if name in prompt.record}
-    return json.dumps(prompt.record | clashes | result)
+    return strict_json(prompt.record | clashes | result)
 
 
 def _pace(generator: Generator, tokens: int, seconds: float) -> str:

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
         problems.append(f"--output {output} must end in one of {', '.join(_FORMATS)}.")
     for run in options.runs or []:
         with collecting(problems):
-            runs[run] = read_metrics(run)
+            runs[run] = read_metrics(run, only=("loss", "tokens_per_second"))
             if not series(runs[run], "train", "loss")[0]:
                 problems.append(f"{run} has no loss on record.")
     if problems:

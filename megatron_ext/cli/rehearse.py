@@ -1,16 +1,16 @@
 """`megatron-ext rehearse`."""
 
 import dataclasses
-import json
 import textwrap
 
+from megatron_ext.files.text import strict_json
 from megatron_ext.preflight.rehearse import Rehearsal, rehearse
 
 
 def main(argv: list[str]) -> None:
     report, options = rehearse(argv)
     if options.json:
-        print(json.dumps({"ok": not report.failure, **dataclasses.asdict(report)}, indent=2))
+        print(strict_json({"ok": not report.failure, **dataclasses.asdict(report)}, indent=2))
     else:
         _print(report)
     if report.failure:

@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, collecting, print_notices
-from megatron_ext.files.text import InvalidRecord
+from megatron_ext.files.records import InvalidRecord
 from megatron_ext.preprocess import tokenizer_training as training
 from megatron_ext.preprocess.options import InputOptions, TokenizerTrainingOptions
 from megatron_ext.preprocess.records import parse_record, place, stop_at

@@ -2,10 +2,12 @@
 
 import json
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.files.text import json_lines, read_text
+from megatron_ext.errors import UsageError
+from megatron_ext.files.text import open_text, strict_json
 from megatron_ext.files.versions import require_known_version
 
 NAME = "metrics.jsonl"
@@ -15,32 +17,45 @@ Record = dict[str, Any]
 
 
 def append(path: Path, record: Record) -> None:
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: plain(each) for name, each in value.items()}
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         if file.read(1) not in (b"", b"\n"):
             file.write(b"\n")  # A killed job left half a line.
-        file.write(json.dumps(plain(record)).encode() + b"\n")
+        file.write(strict_json(record).encode() + b"\n")
 
 
-def read_metrics(run: str | Path) -> list[Record]:
-    """A run's records, without torn lines and the steps that a restart has made again."""
+def read_metrics(run: str | Path, only: Sequence[str] = ()) -> list[Record]:
+    """A run's records, without torn lines and the steps that a restart has made again.
+
+    `only` names the numbers to keep. All of a long run's take much memory.
+    """
     path = Path(run, NAME) if Path(run).is_dir() else Path(run)
-    records: list[Record] = []
-    for _, record in json_lines(path, read_text(path), skip_invalid=True):
-        if not isinstance(record, dict) or not isinstance(record.get("step"), int):
-            continue
-        if record.get("event") != "start":
+    names = ("event", "step", "version", *only)
+    found = [{n: each[n] for n in names if n in each} if only else each for each in _records(path)]
+    records = []
+    last_valid_step = math.inf
+    for record in reversed(found):  # From the end, so one pass knows of every later restart.
+        if record.get("event") != "start" and record["step"] <= last_valid_step:
             records.append(record)
-        elif isinstance(record.get("version"), int):
+        elif record.get("event") == "start" and isinstance(record.get("version"), int):
             require_known_version(record["version"], VERSION, path)
-            records = [each for each in records if each["step"] <= record["step"]]
-    return records
+            last_valid_step = min(last_valid_step, record["step"])
+    return records[::-1]
+
+
+def _records(path: Path) -> Iterator[Record]:
+    try:
+        with open(path, "rb") as file, open_text(file) as lines:
+            for line in lines:
+                try:
+                    record = json.loads(line.removeprefix("\ufeff"))
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(record, dict) and isinstance(record.get("step"), int):
+                    yield record
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
 
 
 def series(records: list[Record], event: str, name: str) -> tuple[list[int], list[float]]:

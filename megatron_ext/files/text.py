@@ -3,7 +3,6 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,6 @@ from megatron_ext.errors import UsageError
 # No valid text has a lone surrogate. Python's own handlers each cover only some bad bytes.
 _BAD_BYTES = "\udfff"
 codecs.register_error("mark-bad-bytes", lambda error: (_BAD_BYTES, error.end))
-
-
-class InvalidRecord(ValueError):
-    """What is wrong with one line or row. The caller knows where it is."""
 
 
 def open_text(stream: io.BufferedReader) -> io.TextIOWrapper:
@@ -33,34 +28,17 @@ def read_text(path: str | Path, most_bytes: int | None = None) -> str:
     if most_bytes is not None and len(content) > most_bytes:
         raise UsageError(f"{path} is larger than the limit of {most_bytes / 2**20:g} MiB.")
     text = open_text(io.BufferedReader(io.BytesIO(content))).read()
-    if _BAD_BYTES in text:
-        line = text.count("\n", 0, text.index(_BAD_BYTES)) + 1
-        raise UsageError(f"{path}, line {line}: not valid Unicode. Save it as UTF-8.")
+    require_unicode(path, text)
     return text
 
 
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank. In joined files, any can start with a byte-order mark."""
-    lines = (line.removeprefix("\ufeff") for line in text.split("\n"))
-    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+def require_unicode(path: object, text: str, first_line: int = 1) -> None:
+    if _BAD_BYTES in text:
+        line = first_line + text.count("\n", 0, text.index(_BAD_BYTES))
+        raise UsageError(f"{path}, line {line}: not valid Unicode. Save it as UTF-8.")
 
 
-def parse_json_line(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        detail = f"{error.msg}, column {error.colno}"
-    except (ValueError, RecursionError):
-        detail = "too deeply nested, or a number too long"
-    raise InvalidRecord(f"not JSON ({detail}). JSONL has one object on each line.")
-
-
-def json_lines(path: object, text: str, skip_invalid: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each record of a JSONL file, after the words that say where it is."""
-    for number, line in numbered_lines(text):
-        place = f"{path}, line {number}"
-        try:
-            yield place, parse_json_line(line)
-        except InvalidRecord as error:
-            if not skip_invalid:
-                raise UsageError(f"{place}: {error}") from error
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or Infinity, though Python writes them. Each becomes null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)

@@ -16,6 +16,12 @@ from megatron_ext.inference.decode_layer import linear
 from megatron_ext.job.start import Job
 from megatron_ext.kernels.attention import FusedAttention
 
+NOT_FINITE = (
+    "the model's outputs are not finite. If its run diverged, choose an earlier step with "
+    "--ckpt-step. If --fp16 overflows, use --bf16 or neither."
+)
+_LARGEST_LOGIT = 1e30  # Beyond this, a low temperature overflows fp32.
+
 
 @dataclass
 class LanguageModel:
@@ -34,6 +40,8 @@ class LanguageModel:
     """For a feature's modules: the class that takes each one's place while decoding."""
     is_custom: bool = False
     """Whether only its own `forward` knows what it computes. `hidden` then gives the logits."""
+    checks_logits: bool = False
+    """Whether logits that are not finite are an error. In a job, the run decides what follows."""
 
     @classmethod
     def in_job(cls, job: Job, chunks: list[Any]) -> Self:
@@ -102,14 +110,20 @@ class LanguageModel:
         """The fp32 logits of the whole vocabulary, from the main head or another."""
         gpt = self.gpt
         if self.is_custom:
-            return hidden[..., : self.vocabulary].float()
+            return self._checked(hidden[..., : self.vocabulary].float())
         if head is None and gpt.share_embeddings_and_output_weights:
             weight = gpt.shared_embedding_or_output_weight()
         else:
             weight = (head or gpt.output_layer).weight
         share = gpt._scale_logits(linear(hidden, weight))
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
-        return logits[..., : self.vocabulary].float()
+        return self._checked(logits[..., : self.vocabulary].float())
+
+    def _checked(self, logits: Tensor) -> Tensor:
+        # A NaN fails the comparison too.
+        if self.checks_logits and not (logits.amax(dim=-1).abs() < _LARGEST_LOGIT).all():
+            raise UsageError(NOT_FINITE)
+        return logits
 
     @torch.no_grad()
     def logits(self, tokens: Tensor) -> Tensor:

@@ -44,4 +44,5 @@ def open_model(
     ) as model:
         if dist.get_rank() == 0:
             print_notices(command.notices)
+        model.checks_logits = True
         yield model

@@ -10,7 +10,7 @@ class EvaluateOptions(Options):
     """What to measure the loss on."""
 
     text: str | None = None
-    """A UTF-8 file, tokenized as one text."""
+    """A file that is scored as one text. It may be gzip or zstd."""
 
     data_path: list[str] | None = None
     """The prefixes of tokenized corpora."""
@@ -46,6 +46,9 @@ class PromptOptions(Options):
 
     prompts_file: str | None = None
     """A prompt on each line, or JSONL with "prompt" or "messages". The results are JSONL."""
+
+    prompts_format: str | None = option(None, choices=["text", "jsonl"])
+    """How to read --prompts-file. By default its name and content decide, if they agree."""
 
     output: str | None = None
     """Write the results as JSONL to this new file."""

@@ -10,12 +10,20 @@ from typing import Any
 
 from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation, with_usual_roles
 from megatron_ext.errors import UsageError
-from megatron_ext.files.text import json_lines, numbered_lines, read_text
+from megatron_ext.files.compression import format_suffix
+from megatron_ext.files.data_files import read_data
+from megatron_ext.files.records import (
+    JSON_OPENING,
+    JSONL_SUFFIXES,
+    MARKDOWN_FENCE,
+    json_lines,
+    numbered_lines,
+)
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import PromptOptions
 
 _MOST_PROBLEMS = 10
-_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+_HEADER = re.compile(r'(.*[\t,;])?"?prompts?"?([\t,;].*)?', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,8 @@ def read_prompts(options: PromptOptions) -> list[Prompt]:
     path = options.prompts_file
     if path is None:
         return [Prompt("--prompt", {"prompt": options.prompt})]
-    text = read_text(path)
-    if _is_jsonl(path.lower(), text):
+    text = read_data(path)
+    if (options.prompts_format or _evident_format(path, text)) == "jsonl":
         prompts = [_from_json(place, value) for place, value in json_lines(path, text)]
     else:
         prompts = [
@@ -41,10 +49,25 @@ def read_prompts(options: PromptOptions) -> list[Prompt]:
     return prompts
 
 
-def _is_jsonl(name: str, text: str) -> bool:
-    if name.endswith((".jsonl", ".json", ".ndjson")):
-        return True
-    return not name.endswith(".txt") and bool(_JSON_OBJECT.match(text))
+def _evident_format(path: str, text: str) -> str:
+    """Any line can be a prompt, so a wrong guess of plain text would never show."""
+    suffix = format_suffix(path)
+    if suffix in JSONL_SUFFIXES or (suffix != ".txt" and JSON_OPENING.match(text)):
+        return "jsonl"
+    as_it_is = "--prompts-format text to take each line as it is"
+    if suffix in (".csv", ".tsv"):
+        raise UsageError(f"{path} is named as a table. Convert it to JSONL, or pass {as_it_is}.")
+    for index, (number, line) in enumerate(numbered_lines(text)):
+        place = f"{path}, line {number}"
+        if JSON_OPENING.match(line):
+            raise UsageError(
+                f"{place} begins like JSON. Pass --prompts-format jsonl, or {as_it_is}."
+            )
+        if MARKDOWN_FENCE.fullmatch(line):
+            raise UsageError(f"{place} is a Markdown fence. Remove it, or pass {as_it_is}.")
+        if index == 0 and _HEADER.fullmatch(line.strip()):
+            raise UsageError(f"{place} looks like a header. Remove it, or pass {as_it_is}.")
+    return "text"
 
 
 def _from_json(place: str, value: Any) -> Prompt:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from megatron_ext.errors import UsageError
-from megatron_ext.files.text import InvalidRecord, parse_json_line
+from megatron_ext.files.records import InvalidRecord, parse_json_line
 from megatron_ext.preprocess.options import InputOptions
 from megatron_ext.preprocess.sources import RawBatch
 

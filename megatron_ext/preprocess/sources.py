@@ -4,16 +4,15 @@ One process reads for all the workers, so it only cuts files into records. The w
 """
 
 import glob
-import gzip
 import io
-import re
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_ext.errors import UsageError, print_notices, require
+from megatron_ext.files.compression import READ_ERRORS, decompressed, format_suffix
+from megatron_ext.files.records import JSON_OPENING
 from megatron_ext.files.text import open_text
 from megatron_ext.preprocess.options import InputOptions
 
@@ -27,10 +26,7 @@ _FORMATS = {
     ".text": "text",
     ".parquet": "parquet",
 }
-_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
 _TABLES = {".csv", ".tsv", ".arrow"}
-_JSON_OPENING = re.compile(r'[\ufeff\s]*(\[\s*)?\{\s*"')
-_OTHER_ARCHIVES = {rb"PK\x03\x04": "zip", rb"BZh\d1AY": "bzip2", rb"\xfd7zXZ": "xz"}
 
 Records = Iterator[tuple[int, Any, int]]
 """Each record, between its line or row number and its length in characters."""
@@ -107,10 +103,7 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _format_by_name(path: Path) -> str | None:
-    name = Path(path.name.lower())
-    if name.suffix in _COMPRESSED_SUFFIXES:
-        name = Path(name.stem)
-    return _FORMATS.get(name.suffix)
+    return _FORMATS.get(format_suffix(path))
 
 
 def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
@@ -127,7 +120,7 @@ def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
                     batch = []
                     size = 0
             yield RawBatch(path, form, batch, path.stat().st_size)
-    except (OSError, EOFError, zlib.error) as error:
+    except READ_ERRORS as error:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
@@ -135,7 +128,7 @@ def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tupl
     form = _format_by_name(path) if options.input_format == "auto" else options.input_format
     if form == "parquet" or (form is None and file.peek(4).startswith(b"PAR1")):
         return "parquet", _parquet_rows(path, file, options.json_keys)
-    stream = _decompressed(path, file)
+    stream = decompressed(path, file)
     # Bad bytes reach the record that holds them, which can then be named or skipped.
     text = open_text(stream)
     if options.input_format == "auto" or form is None:
@@ -149,7 +142,7 @@ def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tupl
 
 def _format_by_content(path: Path, by_name: str | None, head: str) -> str:
     """Anything can be tokenized as plain text, so a wrong guess would never show."""
-    is_json = bool(_JSON_OPENING.match(head))
+    is_json = bool(JSON_OPENING.match(head))
     if by_name == "text" and is_json:
         raise UsageError(
             f"{path} is named as plain text, and begins like JSON. Say which it is with "
@@ -169,57 +162,6 @@ def _format_by_content(path: Path, by_name: str | None, head: str) -> str:
         return "jsonl"
     print_notices([f"{path} is read as plain text. --input-format says otherwise."])
     return "text"
-
-
-def _decompressed(path: Path, file: io.BufferedReader) -> io.BufferedReader:
-    head = file.peek(8)
-    if head.startswith(b"\x1f\x8b"):
-        return io.BufferedReader(gzip.GzipFile(fileobj=file))
-    # A zstd file starts with a frame, or with a skippable one as pzstd writes them.
-    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        return io.BufferedReader(_ZstdStream(file))
-    for magic, name in _OTHER_ARCHIVES.items():
-        if re.match(magic, head):
-            raise UsageError(f"{path} is a {name} file. Unpack it, or use gzip or zstd.")
-    return file
-
-
-class _ZstdStream(io.RawIOBase):
-    """Unlike zstandard's own reader, this notices a file that was cut short."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._zstandard = require("zstandard", "reading zstd files", extra="formats")
-        self._decompressor = self._zstandard.ZstdDecompressor(max_window_size=2**31)
-        self._file = file
-        self._frame: Any = None
-        self._ready = io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not (count := self._ready.readinto(buffer)):
-            if not self._decompress_more():
-                return 0
-        return count
-
-    def _decompress_more(self) -> bool:
-        """Refills `_ready`. Returns `False` at the end of the file."""
-        if self._frame is None or self._frame.eof:
-            left_over = self._frame.unused_data if self._frame else b""
-            compressed = left_over or self._file.read(4096)
-            if not compressed:
-                return False
-            self._frame = self._decompressor.decompressobj()
-        else:
-            compressed = self._file.read(4096)
-            if not compressed:
-                raise EOFError("the zstd data ends in the middle of a frame")
-        try:
-            self._ready = io.BytesIO(self._frame.decompress(compressed))
-        except self._zstandard.ZstdError as error:
-            raise OSError(error) from error
-        return True
 
 
 def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str]]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.files.text import InvalidRecord
+from megatron_ext.files.records import InvalidRecord
 from megatron_ext.preprocess.batch_encoding import BatchEncoder, encoder_of
 from megatron_ext.preprocess.options import InputOptions
 from megatron_ext.preprocess.records import Document, parse_record, place

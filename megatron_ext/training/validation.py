@@ -40,7 +40,8 @@ class Scores(Callback):
             )
 
     def at(self, step: int) -> dict[str, float]:
-        return self.latest if step == self.step else {}
+        scores = self.latest if step == self.step else {}
+        return {name: score for name, score in scores.items() if math.isfinite(score)}  # For JSON.
 
 
 class Patience(Callback):

@@ -5,7 +5,8 @@ import codecs
 import pytest
 
 from megatron_ext.errors import UsageError
-from megatron_ext.files.text import json_lines, read_text
+from megatron_ext.files.records import json_lines
+from megatron_ext.files.text import read_text
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 # In UTF-16 and UTF-32, U+0A0A has the bytes of two newlines.

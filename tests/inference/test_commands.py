@@ -1,5 +1,6 @@
 """evaluate and generate on an imported model, against transformers on the original."""
 
+import copy
 import itertools
 import json
 import math
@@ -236,3 +237,35 @@ def test_windows_score_each_token_once(tokens, one, other):
 def test_mistakes(original, refusal, words, expected):
     name, *flags = words.split()
     assert expected in refusal([name, "--load", original[2], *flags])
+
+
+def test_a_text_is_read_only_as_far_as_it_is_scored(original, capsys, tmp_path):
+    model, tokenizer, folder = original
+    # The file has no byte-order mark, and a bad character at its end.
+    (tmp_path / "text").write_bytes((TEXT * 400).encode("utf-16-le") + b"\x00\xd8")
+    flags = ("--json", "--seq-length", 16, "--max-tokens", 20, "--text", tmp_path / "text")
+    found = json.loads(run(capsys, "evaluate", "--load", folder, *flags))
+    expected = expected_loss(model, tokenizer.encode(TEXT)[:21], 16, 16)
+    assert found["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_prompts_own_nan_comes_back_as_json(original, capsys, tmp_path):
+    (tmp_path / "a.txt").write_text('{"prompt": "a", "score": NaN}')
+    flags = ("--prompts-file", tmp_path / "a.txt", "--prompts-format", "jsonl")
+    found = run(capsys, "generate", "--load", original[2], "--max-new-tokens", 1, *flags)
+    assert json.loads(found)["score"] is None
+
+
+@pytest.mark.parametrize("weight", [math.nan, 1e38])
+def test_a_model_that_has_diverged(original, refusal, tmp_path, weight):
+    model = copy.deepcopy(original[0])
+    model.transformer.ln_f.weight.data.fill_(weight)
+    model.save_pretrained(tmp_path / "a")
+    original[1].save_pretrained(tmp_path / "a")
+    main(["import-hf", str(tmp_path / "a"), str(tmp_path / "b")])
+    for words in (
+        f"evaluate --json --text {__file__} --max-tokens 9",
+        "generate --prompt a --temperature 0.8",
+        "generate --prompt a",
+    ):
+        assert "not finite" in refusal(f"{words} --load {tmp_path}/b")

@@ -22,6 +22,11 @@ def main(argv: list[str]) -> None:
         command.problems.append("give one of --text TEXT and --input FILE.")
     elif options.score and not options.input:
         command.problems.append("--score needs --input, with labels.")
+    if not options.input:
+        idle = filter(command.given, TableOptions.facts())
+        command.notices += [f"{command.flag(dest)} has no effect without --input." for dest in idle]
+    elif command.given("label_column") and not options.score:
+        command.notices.append("--label-column reads no labels without --score.")
     step = [] if args.ckpt_step or not args.load else prediction.best_step_flags(args.load)
 
     with open_model(command, "--transformer-impl=torch", *step) as model:
@@ -29,7 +34,9 @@ def main(argv: list[str]) -> None:
         rows, words = [Row(text) for text in options.text or []], classifier.classes.words
         if options.input:
             classes = classifier.classes if options.score else None
-            rows = read_rows(options.input, TableOptions.from_args(args), classes)
+            rows = read_rows(
+                options.input, TableOptions.from_args(args), classes, classifier.classes
+            )
         texts = [row.text.encode(errors="replace").decode() for row in rows]
         found = prediction.probabilities(model, classifier, texts, options.batch_size)
         if dist.get_rank() != 0:

@@ -9,8 +9,14 @@ from megatron_ext.arguments.options import Options, option
 class TableOptions(Options):
     """How files of texts are read: JSONL, TSV or CSV, with or without a header."""
 
+    file_format: str | None = option(None, choices=["csv", "semicolons", "tsv", "jsonl", "lines"])
+    """By default, what the file's name and content show. With lines, each line is a whole text."""
+
+    header_line: int | None = option(None, at_least=0)
+    """The header's line, or 0 if there is none. Exactly the rows below it are then read."""
+
     text_column: str | None = None
-    """A name, or a number from 1. By default text or sentence, or else the first."""
+    """A name, or a number from 1. By default text or sentence, or else the evident one."""
 
     label_column: str | None = None
     """A name, or a number from 1. By default label or class, or else the last."""

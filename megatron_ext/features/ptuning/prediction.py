@@ -19,7 +19,7 @@ from megatron_ext.features.ptuning.classifier import Classifier
 from megatron_ext.features.ptuning.rows import Row
 from megatron_ext.files.atomic import write_atomically
 from megatron_ext.inference.loading import open_checkpoint
-from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.model import NOT_FINITE, LanguageModel
 
 BY_ACCURACY = RetentionOptions(validation_metric="accuracy", validation_goal="max")
 # Every rank takes part in the final report, in the run's own layout.
@@ -55,9 +55,11 @@ def probabilities(
     if launcher_rank() == 0:
         print_notices(notices)
     batches = (encoded[first : first + batch_size] for first in range(0, len(texts), batch_size))
-    return (
-        torch.cat([classifier.scores(model.gpt, batch) for batch in batches]).softmax(dim=1).cpu()
-    )
+    scores = torch.cat([classifier.scores(model.gpt, batch) for batch in batches])
+    shares = scores.softmax(dim=1).cpu()
+    if not shares.isfinite().all():
+        raise UsageError(NOT_FINITE)
+    return shares
 
 
 def report_on_best_step(command: Command, rows: dict[str, list[Row]]) -> None:

@@ -12,7 +12,7 @@ from megatron_ext.cli import main
 from megatron_ext.convert.torch_dist import CheckpointReader
 from megatron_ext.errors import UsageError
 from megatron_ext.features.ptuning.options import TableOptions
-from megatron_ext.features.ptuning.prediction import classifier_of
+from megatron_ext.features.ptuning.prediction import classifier_of, probabilities
 from megatron_ext.features.ptuning.report import measure
 from megatron_ext.features.ptuning.rows import Classes, Row, read_rows
 from megatron_ext.inference.loading import open_checkpoint
@@ -171,6 +171,15 @@ def test_it_learns_keeps_the_best_and_classifies(imported, task, tmp_path, capsy
     for column, accuracy in (("", 0.25), ("--label-column truth", 0.75)):
         main(f"classify --load {tmp_path} --input {table} --score --json {column}".split())
         assert json.loads(capsys.readouterr().out)["accuracy"] == accuracy
+
+    table.write_text("tweet\nxx\nzz\n")
+    assert "--header-line 1" in refusal(f"classify --load {tmp_path} --input {table}")
+    main(f"classify --load {tmp_path} --input {table} --header-line 1".split())
+    assert capsys.readouterr().out == "ab\nb\n"
+
+    with open_checkpoint(tmp_path) as model, pytest.raises(UsageError, match="not finite"):
+        model.gpt.decoder.final_layernorm.weight.data.fill_(torch.nan)
+        probabilities(model, classifier_of(model), ["xx"])
 
     assert "not a classifier" in refusal(f"classify --load {base} --text a")
     assert "cannot see tokens after" in refusal(
