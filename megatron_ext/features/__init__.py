@@ -21,6 +21,8 @@ BUILT_IN = (
     "megatron_ext.features.skipping:Skipping",
     "megatron_ext.features.heartbeat:Heartbeat",
     "megatron_ext.features.optimizers:Optimizers",
+    "megatron_ext.features.full_validation:FullValidation",
+    "megatron_ext.features.corpus_losses:CorpusLosses",
     "megatron_ext.features.tracking:Tracking",
     "megatron_ext.features.plugin_models:PluginModels",
     "megatron_ext.features.gpu_kernels:GPUKernels",

@@ -132,6 +132,8 @@ def _check_corpora(command: Command, inputs: Inputs, vocabulary: int) -> list[bl
     problems += _unwritable_cache(dataset)
 
     final = inputs.configs.final
+    dataset.full_validation = final.validation.full_validation  # Upstream sets these too late.
+    dataset.multiple_validation_sets = final.validation.multiple_validation_sets
     samples = calculate_train_valid_test_num_samples(
         final.train, final.validation, phase_transition_iterations=None, iteration=0
     )

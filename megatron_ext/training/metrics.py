@@ -18,6 +18,8 @@ from megatron_ext.files import metrics as metrics_file
 from megatron_ext.files.metrics import Record
 from megatron_ext.training.report import MEAN_LENGTH
 
+MORE_METRICS = "more_metrics"  # In `user_state`: a feature's numbers for the next `train` record.
+
 # NVIDIA's figures for dense bf16 and fp16. The first name that fits counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -94,7 +96,7 @@ class Metrics(Callback):
         }
         if self.peak_tflops:
             values["mfu"] = tflops / self.peak_tflops
-        self._write("train", context, values)
+        self._write("train", context, values | context.user_state.pop(MORE_METRICS, {}))
         self._reset(context)
 
     on_train_end = on_log
