@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_ext.cli import main
+from megatron_ext.files.metrics import read_metrics
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.options import DecodingOptions
@@ -221,3 +222,13 @@ def test_only_the_encoders_rotary_sees_the_order_within_a_neighbor(flag, matters
     flags = "--position-embedding-type rope --init-method-std 0.2 --train-iters 1 --eval-iters 0"
     run(project, RETRO, flags, flag, callbacks=[Comparison()])
     assert (max(differences) > 1e-4) == matters
+
+
+@pytest.mark.slow
+def test_each_corpus_of_a_project_has_its_loss(tmp_path, ragged, embedder):
+    other = write_documents(tmp_path / "other", [[3] * 20 + [EOD]] * 20)
+    project = build(tmp_path / "project", f"1 {ragged} 1 {other}", embedder, "--train-samples 8")
+    run(project, RETRO, f"--log-interval 1 --metrics-file {tmp_path}/m")
+    first = read_metrics(tmp_path / "m")[0]
+    low, high = sorted(value for name, value in first.items() if name.startswith("loss/"))
+    assert low < first["loss"] < high
