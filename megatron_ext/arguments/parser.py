@@ -148,19 +148,6 @@ def build_tool_parser(name: str, description: str | None, **groups: type) -> Arg
     return parser
 
 
-def as_sub_command(name: str, description: str | None, *groups: type) -> ArgumentsProvider:
-    """For a sub-command that takes a training run's flags, and these of its own."""
-
-    def provide(parser: ArgumentParser) -> ArgumentParser:
-        parser.prog = f"megatron-ext {name}"
-        parser.description = description
-        for options in groups:
-            add_options(parser, name, options)
-        return parser
-
-    return provide
-
-
 def borrow_arguments(parser: ArgumentParser, title: str, dests: Collection[str]) -> None:
     """Give a sub-command some of a training run's flags, as they are declared there."""
     group = parser.add_argument_group(title)

@@ -13,7 +13,6 @@ from megatron.training.utils import setup_multi_storage_client
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.legacy.flags import FlagMigration, migration_of
-from megatron_ext.arguments.options import Options
 from megatron_ext.arguments.parser import ArgumentsProvider, add_options, build_parser
 from megatron_ext.arguments.settings import Setting, split_words
 from megatron_ext.arguments.yaml.merging import ConfigFile, read_config_files, settings_from_configs
@@ -110,15 +109,6 @@ def read_tool_command(
     _parse(command, list(_recognized(command, settings, False)), False)
     command.check_own_ranges()
     return command
-
-
-def take_own_options[T: Options](command: Command, kind: type[T]) -> T:
-    """A sub-command's options, which are then no part of the training command that it judges."""
-    for dest, facts in kind.facts().items():
-        if facts.range:
-            command.check_range(dest, facts.range)
-        command.settings.pop(dest, None)
-    return kind.from_args(command.args)
 
 
 def _recognized(

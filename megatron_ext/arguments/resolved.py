@@ -1,7 +1,5 @@
 """A command written out again: in today's flags, with nothing left to look up."""
 
-import shlex
-
 import yaml
 
 from megatron_ext.arguments.command import Command
@@ -31,11 +29,6 @@ def resolved_settings(command: Command) -> list[Setting]:
         for dest, setting in command.settings.items()
         if dest not in _LEFT_OUT and setting.flag in flags
     ]
-
-
-def as_command_line(command: Command) -> str:
-    words = [word for setting in command.resolved for word in setting.words]
-    return shlex.join(["pretrain_gpt.py", *words])
 
 
 def as_yaml(command: Command) -> str:

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from megatron_ext.arguments.options import Options
-from megatron_ext.arguments.parser import as_sub_command
-from megatron_ext.arguments.parsing import read_command, take_own_options
-from megatron_ext.arguments.resolved import as_command_line, as_yaml
+from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.resolved import as_yaml
+from megatron_ext.arguments.sub_commands import as_command_line, as_sub_command, take_own_options
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from megatron_ext.preflight.run_size import RunSize, run_size

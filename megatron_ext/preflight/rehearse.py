@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_ext.arguments.options import Options, option
-from megatron_ext.arguments.parser import as_sub_command
-from megatron_ext.arguments.parsing import read_command, take_own_options
+from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.sub_commands import as_sub_command, take_own_options
 from megatron_ext.errors import UsageError, dests_of
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from megatron_ext.preflight.rehearsal_run import ToyRun, run_toy

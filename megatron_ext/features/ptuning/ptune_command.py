@@ -1,7 +1,7 @@
 """Make a GPT a text classifier, by training virtual prompt tokens. It takes a run's flags too."""
 
-from megatron_ext.arguments.parser import as_sub_command
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.arguments.sub_commands import as_sub_command
 from megatron_ext.training.run import train
 
 

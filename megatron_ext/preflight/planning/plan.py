@@ -14,9 +14,9 @@ from megatron.training.training import num_floating_point_operations
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import Options, flag_of, option
-from megatron_ext.arguments.parser import as_sub_command
-from megatron_ext.arguments.parsing import read_command, take_own_options
+from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.run_options import mtp_has_own_tables
+from megatron_ext.arguments.sub_commands import as_sub_command, take_own_options
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.cluster import outside_any_job, validate_for_cluster
 from megatron_ext.preflight.planning import search
