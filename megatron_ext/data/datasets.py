@@ -1,4 +1,4 @@
-"""Upstream's GPT datasets, less three faults: masked text, blends that run out, stale caches."""
+"""Upstream's GPT datasets, less three faults: masked text, blends that run out, unfit caches."""
 
 import functools
 import hashlib
@@ -6,10 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megatron.core.datasets import blended_dataset
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, MockGPTDataset
 from megatron.core.datasets.megatron_dataset import _PAD_TOKEN_ID
 
 from megatron_ext.data.corpus import index_fingerprint
+from megatron_ext.data.index_cache import HOW_TO_BUILD, verified
 from megatron_ext.errors import UsageError
 
 
@@ -65,14 +68,36 @@ class _Guarded(GPTDataset):
             if only_loads and not self._is_cached():
                 raise UsageError(
                     f"{config.path_to_cache} has no index for {self.dataset_path} as it is now. "
-                    "Build it by starting once without --dataloader-fast-cache-load and "
-                    "--dataloader-defer-npy-index-mmap."
+                    + HOW_TO_BUILD
                 )
-        return super()._build_document_sample_shuffle_indices()
+        with verified(self._stem(), "document_index sample_index shuffle_index", only_loads):
+            return super()._build_document_sample_shuffle_indices()
+
+    def _stem(self) -> Path:
+        kind = type(self).__name__
+        folder = self.config.path_to_cache or f"{self.dataset_path}/cache/{kind}_indices"
+        return Path(folder, f"{self.unique_description_hash}-{kind}-{self.index_split.name}")
 
     def _is_cached(self) -> bool:
-        name = f"{self.unique_description_hash}-{type(self).__name__}-{self.index_split.name}"
-        return Path(self.config.path_to_cache, f"{name}-shuffle_index.npy").exists()
+        return Path(f"{self._stem()}-shuffle_index.npy").exists()
+
+
+class BlendedDataset(blended_dataset.BlendedDataset):  # The name is part of its files' names.
+    def _build_indices(self) -> Any:
+        config = self.config
+        if not config.path_to_cache:
+            return super()._build_indices()
+        name = f"{self.unique_description_hash}-BlendedDataset-{self.split.name}"
+        only_loads = config.fast_cache_load or config.defer_npy_index_mmap
+        arrays = "dataset_index dataset_sample_index"
+        with verified(Path(config.path_to_cache, name), arrays, only_loads):
+            return super()._build_indices()
+
+
+class GuardedBuilder(BlendedMegatronDatasetBuilder):
+    def build_generic_dataset(self, kind: Any, *args: Any) -> Any:
+        ours = BlendedDataset if kind is blended_dataset.BlendedDataset else guarded(kind)
+        return super().build_generic_dataset(ours, *args)
 
 
 @functools.cache

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron.core import parallel_state
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.utils import make_viewless_tensor, unwrap_model
 from megatron.training import get_timers
 from megatron.training.losses import build_loss_func
@@ -14,7 +13,7 @@ from torch import Tensor
 from megatron_ext.arguments.lengths import sample_length
 from megatron_ext.data import blends
 from megatron_ext.data.corpus import Corpus
-from megatron_ext.data.datasets import guarded
+from megatron_ext.data.datasets import GuardedBuilder
 from megatron_ext.feature import Task
 from megatron_ext.job.inputs import given_blends
 from megatron_ext.training.batches import Batch
@@ -44,9 +43,7 @@ class Pretraining(Task):
         kind, dataset, _ = run.config.data.builder_inputs()
         is_reader = parallel_state.get_tensor_model_parallel_rank() == 0
         is_here = is_reader and run.reader.reads_data(vp_stage)
-        return BlendedMegatronDatasetBuilder(
-            guarded(kind), counts, lambda: is_here, dataset
-        ).build()
+        return GuardedBuilder(kind, counts, lambda: is_here, dataset).build()
 
     def forward_step(self, run: Run) -> Callable[..., Any]:
         """A task's own batch fields reach the model as keyword arguments."""

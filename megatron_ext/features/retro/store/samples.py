@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-from megatron_ext.data.datasets import guarded
+from megatron_ext.data.datasets import GuardedBuilder
 from megatron_ext.features.retro.project import Project
 
 
@@ -16,9 +15,7 @@ def build_samples(
 ) -> list[Any]:
     """A blend for each split, or `None`. Their order depends on the project's sample counts."""
     counts = project.sample_counts
-    builder = BlendedMegatronDatasetBuilder(
-        guarded(GPTDataset), [max(1, count) for count in counts], here, config
-    )
+    builder = GuardedBuilder(GPTDataset, [max(1, count) for count in counts], here, config)
     return [blend if count else None for blend, count in zip(builder.build(), counts, strict=True)]
 
 
