@@ -1,6 +1,8 @@
 """Train a GPT: `torchrun --nproc-per-node N pretrain_gpt.py FLAGS`, or `python` for one process."""
 
-from megatron_ext import pretrain
+import sys
+
+from megatron_ext.cli import main
 
 if __name__ == "__main__":
-    pretrain()
+    main(["train", *sys.argv[1:]])

@@ -5,14 +5,15 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import megatron_ext
 from megatron_ext import features
 from megatron_ext.arguments.settings import split_words
 from megatron_ext.arguments.start_up import load_megatron_for
-from megatron_ext.errors import reporting_mistakes
+from megatron_ext.errors import launcher_rank, reporting_mistakes
+from megatron_ext.files.failures import explaining_failures, raise_open_file_limit
 from megatron_ext.registry import load_plugin
 
 _OWN_COMMANDS = {
@@ -54,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(words[:1] or ["--help"]).command
-    with reporting_mistakes(), ExitStack() as stack:
+    raise_open_file_limit()
+    with _ending_in_one_line(), ExitStack() as stack:
         if command in ("check", "plan", "rehearse"):
             from megatron_ext.preflight.script.expansion import expanded
 
@@ -63,8 +65,31 @@ def main(argv: Sequence[str] | None = None) -> None:
         for setting in split_words(words):  # Before any parser is built: they can add flags.
             if setting.flag == "--plugin" and setting.values:
                 load_plugin(setting.values[0])
-        try:
-            importlib.import_module(COMMANDS[command][0]).main(words[1:])
-        except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise SystemExit(128 + signal.SIGPIPE) from None
+        importlib.import_module(COMMANDS[command][0]).main(words[1:])
+
+
+@contextmanager
+def _ending_in_one_line() -> Iterator[None]:
+    """Whatever ends a command, only a fault of our own has a traceback."""
+    try:
+        with reporting_mistakes(), explaining_failures():
+            yield
+            sys.stdout.flush()  # At exit, a failure could not be reported.
+    except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
+        raise SystemExit(128 + signal.SIGPIPE) from None
+    except KeyboardInterrupt as interrupt:
+        if launcher_rank() == 0:
+            if sys.stderr.isatty():  # Its line has the ^C, or a progress bar.
+                print(file=sys.stderr)
+            print("interrupted.", *getattr(interrupt, "__notes__", []), file=sys.stderr, flush=True)
+        raise SystemExit(128 + signal.SIGINT) from None
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -18,6 +18,7 @@ from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.removal import remove_original_params
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.atomic import unwritable
+from megatron_ext.files.failures import writing
 from megatron_ext.inference.generation import Continuation, Generator
 from megatron_ext.inference.model_flags import add_model_flags, open_model
 from megatron_ext.inference.options import DecodingOptions, PromptOptions
@@ -46,8 +47,7 @@ def main(argv: list[str]) -> None:
         speaks = dist.get_rank() == 0
         stream: TextIO = sys.stdout
         if speaks and options.output:
-            os.makedirs(os.path.dirname(options.output) or ".", exist_ok=True)
-            stream = stack.enter_context(open(options.output, "x", encoding="utf-8"))
+            stream = stack.enter_context(_output_file(options.output))
         as_text = not (
             options.prompts_file or options.json or options.output or decoding.n_best > 1
         )
@@ -62,6 +62,17 @@ def main(argv: list[str]) -> None:
                     print(line, file=stream, flush=True)
         if speaks:
             print(_pace(generator, tokens, time.perf_counter() - start), file=sys.stderr)
+
+
+@contextmanager
+def _output_file(name: str) -> Iterator[TextIO]:
+    """It takes its name once it is whole. Until then it can be watched, and outlives a failure."""
+    partial = f"{name}.partial"
+    with writing(partial):
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+        with open(partial, "w", encoding="utf-8") as stream:
+            yield stream
+        os.rename(partial, name)
 
 
 def _check_prompt_flags(options: PromptOptions) -> None:

@@ -36,7 +36,7 @@ from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
 from megatron_ext.feature import Feature
-from megatron_ext.files.atomic import building, require_unused
+from megatron_ext.files.new_folder import building, require_unused
 from megatron_ext.files.text import read_text
 
 

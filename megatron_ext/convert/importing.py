@@ -28,7 +28,7 @@ from megatron_ext.convert.tensor_map import HEAD, Link, depth_tables, disagreeme
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
-from megatron_ext.files.atomic import building, require_unused
+from megatron_ext.files.new_folder import building, require_unused
 
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _DEFAULT_SEQUENCE = 4096

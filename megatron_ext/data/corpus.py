@@ -1,5 +1,6 @@
 """A tokenized corpus on disk: Megatron's `.bin` and `.idx`, and our `.meta.json` beside them."""
 
+import errno
 import hashlib
 import json
 import os
@@ -90,6 +91,8 @@ class Corpus:
             self._require_files()
             self._map_index()
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # No fault of this corpus.
+                raise
             path = error.filename or prefix
             raise UsageError(f"cannot read {path}: {error.strerror}.") from error
 

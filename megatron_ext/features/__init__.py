@@ -7,6 +7,7 @@ and heavy libraries only inside its hooks. No feature imports another.
 # Hooks are called in this order. An export, for one, takes the average before it merges adapters.
 BUILT_IN = (
     "megatron_ext.training.pretraining:Pretraining",
+    "megatron_ext.features.machine_failures:MachineFailures",
     "megatron_ext.features.older_defaults:OlderDefaults",
     "megatron_ext.features.sft:SFT",
     "megatron_ext.features.ptuning:PTuning",

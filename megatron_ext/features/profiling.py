@@ -18,6 +18,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import ProfilingConfig
 
 from megatron_ext.arguments.options import Options, option
+from megatron_ext.errors import RunFailure
 from megatron_ext.feature import Feature
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.job.outputs import unwritable_folders
@@ -175,7 +176,24 @@ class ChromeTrace(_Window):
             self.observer.unregister_callback()
         path = self.folder / f"trace_rank{dist.get_rank()}_step{step}.json"
         self.profiler.export_chrome_trace(str(path))
+        if not _is_whole_trace(path):  # torch's profiler only logs a write that fails.
+            for remains in (path, Path(f"{path}.tmp")):
+                remains.unlink(missing_ok=True)
+            raise RunFailure(
+                f"cannot write {path}: the disk refused it. Make room, or choose another "
+                "--profile-dir."
+            )
         print(f"wrote {path}", flush=True)
+
+
+def _is_whole_trace(path: Path) -> bool:
+    """A trace can have gigabytes, so only its end is read. Its last entry is its own name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 8192))
+        end = file.read()
+    return b'"traceName"' in end and end.rstrip().endswith(b"}")
 
 
 class Roctracer(_Window):

@@ -11,7 +11,7 @@ from megatron.training.config import PretrainConfigContainer
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.resolved import HEADING, as_yaml
 from megatron_ext.data.blends import prefixes_of
-from megatron_ext.errors import UsageError
+from megatron_ext.errors import RunFailure
 from megatron_ext.files.atomic import unwritable, write_atomically
 
 
@@ -54,7 +54,7 @@ def save_resolved_config(command: Command) -> None:
         try:
             write_atomically(path, content)
         except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}.") from error
+            raise RunFailure(f"cannot write {path}: {error.strerror}.") from error
 
 
 def shared_folders(command: Command, config: PretrainConfigContainer) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from megatron_ext.errors import UsageError, print_notices
-from megatron_ext.files.atomic import write_atomically
+from megatron_ext.files.atomic import replacing, write_atomically
 
 END_OF_TEXT = "<|endoftext|>"
 # All 256 bytes, so that any text can be encoded, and the special tokens.
@@ -31,8 +31,10 @@ def train_byte_level_bpe(texts: Iterable[str], vocab_size: int, folder: Path) ->
     tokenizer.train_from_iterator(texts, trainer)
     _note_shortfall(tokenizer.get_vocab_size(), vocab_size)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
-    write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2).encode())
-    write_atomically(folder / "tokenizer.json", tokenizer.to_str().encode())
+    # Either file alone would pass for a tokenizer, so both are written before one takes its name.
+    with replacing(folder / "tokenizer.json") as draft:
+        draft.write_bytes(tokenizer.to_str().encode())
+        write_atomically(folder / "tokenizer_config.json", json.dumps(config, indent=2).encode())
     return ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", str(folder)]
 
 

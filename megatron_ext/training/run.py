@@ -26,7 +26,6 @@ from megatron_ext.job.outputs import save_resolved_config
 from megatron_ext.job.start import Job, started
 from megatron_ext.rules.upstream import set_up_errors_as_usage
 from megatron_ext.training.batches import BatchReader
-from megatron_ext.training.failures import explaining_lost_ranks
 from megatron_ext.training.metrics import Metrics, MetricsFile, known_peak
 from megatron_ext.training.report import Pace, Summary
 from megatron_ext.training.validation import Patience, Scores, ValidationGuard
@@ -79,7 +78,6 @@ def train(
         guard = ValidationGuard(torch.device(command.args.device))
         pace = Pace(config)
         run = equip(job, stack, [guard, pace], callbacks)
-        stack.enter_context(explaining_lost_ranks(run.saver.resume_hint))
         stack.enter_context(set_up_errors_as_usage(command, lambda: pace.has_started))
         pretrain(
             config,

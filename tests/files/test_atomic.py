@@ -6,7 +6,7 @@ import pytest
 from safetensors import SafetensorError
 
 from megatron_ext.errors import UsageError
-from megatron_ext.files.atomic import building
+from megatron_ext.files.new_folder import building
 
 
 def test_all_is_on_the_disk_before_the_folder_appears(tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ def test_a_stopped_build_resumes_to_the_same_neighbors(tmp_path, ragged, embedde
 
     monkeypatch.setattr(blocks, "write_arrays", dying)
     while not (tmp_path / "stopped/config.json").exists():
-        with suppress(KeyboardInterrupt):
+        with suppress(SystemExit):
             build(tmp_path / "stopped", ragged, embedder, IVF)
     assert len(written) - len(set(written)) == len(written) // 7 >= 3
     assert np.array_equal(stored_neighbors(tmp_path / "stopped"), expected)
