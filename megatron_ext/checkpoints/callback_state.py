@@ -37,7 +37,7 @@ def _by_name(callbacks: NamedCallbacks) -> dict[str, Any]:
 def _as_json(state: Any) -> str | None:
     """Unless the state would come back changed."""
     try:
-        text = json.dumps(state)
+        text = json.dumps(state, allow_nan=False)
         return text if json.loads(text) == state else None
     except (TypeError, ValueError):
         return None

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from megatron.training.callbacks import Callback
 
 from megatron_ext.cli import main
 from tests.convert.tiny_models import save_model, save_tokenizer
@@ -113,18 +114,31 @@ def test_torchs_fsdp_refuses_uneven_shards_before_it_trains(flags, ranks, tmp_pa
     assert ranks.run(3, train, flags, ZERO_3)[0].losses and (tmp_path / "iter_0000001").is_dir()
 
 
-def test_pipeline_stages_are_refused():
-    assert "overwrite each other" in " ".join(
-        judged(f"{ZERO_3} {PP} --world-size 2 --save s").errors
-    )
+@pytest.mark.parametrize(
+    ("flags", "reason"), [(f"{PP} --save s", "overwrite each other"), (OFFLOAD, "cannot copy")]
+)
+def test_what_cannot_work_is_refused_and_the_distributed_optimizer_is_not(flags, reason):
+    flags += " --world-size 2 --bf16"
+    assert reason in " ".join(judged(f"{ZERO_3} {flags}").errors)
+    assert not judged(f"{SHARDED} {flags}").errors
 
 
-@pytest.mark.parametrize("sharding", [SHARDED, ZERO_3])
-def test_an_offloaded_optimizer_trains_and_resumes(sharding, flags, te_ranks, tmp_path):
-    flags += f" {sharding} --bf16"
+def offloaded_share(*flags):
+    class Shares(Callback):
+        def on_train_end(self, context):
+            hybrid = context.optimizer.optimizer
+            self.share = len(hybrid.gpu_params_map_cpu_copy) / len(hybrid.param_to_inner_param)
+
+    return train(*flags, callbacks=[shares := Shares()]), shares.share
+
+
+def test_an_offloaded_optimizer_trains_and_resumes(flags, te_ranks, tmp_path):
+    flags += f" {SHARDED} --bf16"
     on_the_gpu = te_ranks.run(2, train, flags)[0]
     flags += f" {OFFLOAD} --optimizer-offload-fraction 0.5"
-    whole = te_ranks.run(2, train, flags, f"--save {tmp_path} --save-interval 2")[0]
-    assert largest_difference(whole, on_the_gpu) < 1e-2
+    whole, share = te_ranks.run(2, offloaded_share, flags, f"--save {tmp_path} --save-interval 2")[
+        0
+    ]
+    assert 0 < share < 1 and largest_difference(whole, on_the_gpu) < 1e-2
     rest = te_ranks.run(2, train, flags, f"--load {tmp_path} --ckpt-step 2")[0]
     assert rest.losses == whole.losses[2:]

@@ -38,6 +38,10 @@ def _free_process_groups():
     if distributed := sys.modules.get("transformer_engine.pytorch.distributed"):
         distributed.get_distributed_world_size.cache_clear()
         distributed.get_distributed_rank.cache_clear()
+    if "torch.distributed.tensor" in sys.modules:  # FSDP's meshes stay in its caches.
+        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+        _clear_sharding_prop_cache()
     gc.collect()
 
 

@@ -96,9 +96,11 @@ def attempt(function, *arguments):
 
 def stored_weights(step):
     """By name, whichever kernels and layout have saved them."""
+    from megatron_ext.convert.fsdp import FSDPWeights
     from megatron_ext.convert.torch_dist import CheckpointReader
 
-    reader = CheckpointReader(step)
+    is_torch_dist = (step / "metadata.json").exists()
+    reader = CheckpointReader(step) if is_torch_dist else FSDPWeights(step)
     return {name: reader[name].double().numpy() for name in reader.shapes}
 
 

@@ -37,6 +37,12 @@ class FSDPCheckpoints(Feature):
                 "Megatron FSDP's checkpoints number each pipeline stage's layers from 0, so the "
                 "stages would overwrite each other. Shard with --use-distributed-optimizer."
             )
+        is_sharded = args.use_megatron_fsdp or args.use_torch_fsdp2
+        if is_sharded and args.optimizer_cpu_offload and args.optimizer_offload_fraction:
+            yield (
+                "--optimizer-cpu-offload cannot copy FSDP's sharded gradients in megatron-core "
+                "0.21. Shard with --use-distributed-optimizer, or leave it out."
+            )
 
     def open_files(self, inputs: Inputs) -> Iterator[str]:
         args, checkpoint = self.args, inputs.checkpoint

@@ -21,6 +21,7 @@ from megatron_ext.training.run import Run
 
 class ShardedState(Callback):
     def __init__(self, run: Run) -> None:
+        self.stack = run.stack
         self.args = run.job.command.args
         self.is_torch_dist = self.args.use_torch_fsdp2 and self.args.ckpt_format == "torch_dist"
         if self.is_torch_dist:
@@ -30,6 +31,10 @@ class ShardedState(Callback):
         if self.is_torch_dist and self.args.save:
             _require_even_shards(context.model)
         self._find_weights_in_fp32(unwrap_model(context.model))
+        # These hooks would keep the model alive after the run, and a rollback needs its memory.
+        for model in unwrap_model(context.model):
+            for hook in getattr(model, "grad_acc_hooks", {}).values():
+                self.stack.callback(hook.remove)
 
     def _find_weights_in_fp32(self, models: list[Any]) -> None:
         """Megatron looks them up through the wrapper that only a model in half precision has."""

@@ -86,6 +86,7 @@ def test_a_nan_stops_the_run_and_both_ways_on_give_the_skipping_run(flags, tmp_p
         (1, "", 4, False, False),
         (1, "--bf16", 1, False, False),
         (2, PP, 4, False, False),
+        (2, "--use-megatron-fsdp", 4, False, False),
         (2, f"{SHARDED} --async-save --ema-decay 0.5", 5, True, False),
         (2, f"{PP} {SHARDED}", 4, False, True),
     ],
