@@ -52,7 +52,7 @@ class BackgroundSaving(Feature):
         self.is_ours, args.async_save = args.async_save, False
         if self.is_ours and ("://" in (args.save or "") or args.non_persistent_ckpt_type):
             command.notices.append(
-                "here --async-save waits for a non-persistent checkpoint, or one in an object store."
+                "--async-save waits for a non-persistent checkpoint, or one in an object store."
             )
 
     def callbacks(self, run: Run) -> dict[str, Callback]:

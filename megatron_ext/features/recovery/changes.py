@@ -151,7 +151,7 @@ class Changes:
         for dest in _GROUPS.split():
             was, now = getattr(stored, dest, getattr(args, dest)), getattr(args, dest)
             differences[self.command.flag(dest)] = _is_set(was), _is_set(now)
-        if hasattr(stored, "bf16") and not args.skip_train:
+        if stored and hasattr(stored, "bf16") and not args.skip_train:
             # Only in half precision does the optimizer have its own copy of the weights.
             differences["--bf16 or --fp16"] = stored.bf16 or stored.fp16, args.bf16 or args.fp16
         for flag, (was, now) in differences.items():

@@ -22,6 +22,7 @@ from megatron_ext.checkpoints.folders import step_of
 from megatron_ext.errors import Restart, RunStopped
 from megatron_ext.feature import Feature, Save
 from megatron_ext.features.recovery import rollbacks
+from megatron_ext.features.recovery.param_groups import parts_of
 from megatron_ext.features.recovery.update_guard import UpdateGuard, tolerate_repeated_hooks
 from megatron_ext.training.report import print_once
 from megatron_ext.training.run import Run
@@ -113,9 +114,11 @@ class Divergence(Feature):
         return {"Divergence": self.watch}
 
     def around_save(self, save: Save) -> Save:
-        def save_if_sound(step: int, model: Any, *args: Any, **options: Any) -> None:
-            if self.watch is None or self.watch.may_save(step, model):
-                save(step, model, *args, **options)
+        def save_if_sound(
+            step: int, model: Any, optimizer: Any, *args: Any, **options: Any
+        ) -> None:
+            if self.watch is None or optimizer is None or self.watch.may_save(step, optimizer):
+                save(step, model, optimizer, *args, **options)
 
         return save_if_sound
 
@@ -224,12 +227,13 @@ class Watch(Callback):
         raise RunStopped(f"{what} {self.run.saver.resume_hint()}")
 
     @torch.no_grad()
-    def may_save(self, step: int, model: list[Any]) -> bool:
+    def may_save(self, step: int, optimizer: Any) -> bool:
         config = self.run.config
         if self.in_a_row and step < config.train.train_iters:
             print_once(f"step {step} is not saved, since its weights may be what caused the NaN.")
             return False
-        weights = [each for chunk in model for each in chunk.parameters() if each.requires_grad]
+        # The optimizer's, since between steps FSDP has freed the memory of the model's.
+        weights = [each for part in parts_of(optimizer) for each in part.get_parameters()]
         local = (each.to_local() if hasattr(each, "to_local") else each for each in weights)
         bad = torch.zeros((), dtype=torch.int64, device=self.device)
         for weight in local:

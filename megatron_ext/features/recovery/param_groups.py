@@ -18,7 +18,7 @@ Group = dict[str, Any]
 class GroupSettings:
     def __init__(self, optimizer: Any) -> None:
         """It must come before the load."""
-        self.parts = list(_parts(optimizer))
+        self.parts = list(parts_of(optimizer))
         self.settings = [
             [{key: group[key] for key in _SETTINGS if key in group} for group in part.param_groups]
             for part in self.parts
@@ -32,10 +32,10 @@ class GroupSettings:
                 group.update(own)
 
 
-def _parts(optimizer: Any) -> Iterator[Any]:
+def parts_of(optimizer: Any) -> Iterator[Any]:
     if hasattr(optimizer, "chained_optimizers"):
         for part in optimizer.chained_optimizers:
-            yield from _parts(part)
+            yield from parts_of(part)
     elif not optimizer.is_stub_optimizer:
         yield optimizer
 
