@@ -16,7 +16,7 @@ from tests.data.samples import load
 ROW = json.dumps({"prompt": "1 2", "response": "3"}) + "\n"
 STORED = {
     "a.jsonl": (ROW.encode("utf-8-sig") * 2),
-    "a.jsonl.gz": gzip.compress(ROW.encode("utf-8-sig")) * 2,
+    "a.jsonl.gz": gzip.compress(ROW.encode("utf-8-sig"), mtime=0) * 2,
     "a.jsonl.zst": zstandard.compress(ROW.encode() * 2),
     "bare-16.jsonl": (ROW * 2).encode("utf-16-le"),
     "a-32.jsonl": (ROW * 2).encode("utf-32"),
@@ -51,7 +51,7 @@ def test_the_blocks_of_joined_files(size, tmp_path):
     [
         (b"a\n" * 50_000 + b"caf\xe9", "line 50001: not valid Unicode"),
         ("ああ a".encode("utf-16-le"), "line 1 holds a zero byte"),
-        (gzip.compress(b"a" * 100)[:-9], "cannot read"),
+        (gzip.compress(b"a" * 100, mtime=0)[:-9], "cannot read"),
     ],
     ids=["late latin-1", "unmarked utf-16", "cut gzip"],
 )

@@ -247,3 +247,11 @@ def test_its_recipe_and_its_saved_config_name_the_task(imported, task, tmp_path,
     main(f"train --config {tmp_path}/a/config.yaml {start} --save {tmp_path}/b".split())
     assert losses_in(tmp_path / "a/metrics.jsonl") == losses_in(tmp_path / "b/metrics.jsonl") != {}
     assert capsys.readouterr().out.count("%): two hours") == 2
+
+
+def test_a_finished_jobs_command_reports_again(imported, task, tmp_path):
+    flags = f"{task} --load {imported('gpt2')[1]} --train-iters 2 --no-compile --save {tmp_path}"
+    ptune(f"{flags} --auto-resume")
+    report = (tmp_path / "report.json").read_text()
+    ptune(f"{flags} --auto-resume")
+    assert (tmp_path / "report.json").read_text() == report

@@ -79,7 +79,7 @@ def test_unquoted_commas_in_one_column_never_cut_a_text(tmp_path):
         ("a.txt", "text\tlabel\nwarm; so\t1\ndull; no\t0\n", ""),
         ("a.txt", "\ufeffwarm; so\n\ufeffdull; no\n", ""),
         ("pipe", "warm; so\ndull; no\n", ""),
-        ("a.csv.gz", gzip.compress(b"text\nwarm; so\ndull; no\n"), ""),
+        ("a.csv.gz", gzip.compress(b"text\nwarm; so\ndull; no\n", mtime=0), ""),
     ],
 )
 def test_a_file_that_shows_its_form_needs_no_flag(name, content, flags, tmp_path):

@@ -14,7 +14,7 @@ from megatron_ext.features.sft.rouge import rouge
 from megatron_ext.files.metrics import read_metrics, series
 from megatron_ext.toolkit.cycling import Epochs
 from tests.harness.checking import judged
-from tests.harness.runs import largest_difference
+from tests.harness.runs import largest_difference, train
 from tests.harness.tuning import TUNING, tune
 
 TEMPLATE = (
@@ -184,3 +184,12 @@ def test_a_rehearsal_generates_answers(imported, chats):
     """
     report, _ = rehearse(flags.split())
     assert report.failure is None and report.done == ["base", "train and save", "resume"]
+
+
+def test_a_ramp_over_one_epoch_ends_and_its_rerun_has_nothing_to_do(imported, chats, tmp_path):
+    base = TUNING.replace("--train-iters 3", "").replace("size 2", "size 1")
+    flags = f"--pretrained-checkpoint {imported('gpt2')[1]} {chats} --no-sft-packing"
+    flags += f" --rampup-batch-size 2 2 2 --train-epochs 1 --save {tmp_path} --auto-resume"
+    assert len(train(flags, base=base).losses) == 2  # Of 2 samples each, although the batch is 4.
+    assert (tmp_path / "iter_0000002").is_dir()
+    assert train(flags, base=base).losses == []
