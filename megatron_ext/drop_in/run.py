@@ -13,7 +13,7 @@ from megatron.training.models.gpt import GPTModelBuilder
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.compat import scripts
-from megatron_ext.errors import dests_of
+from megatron_ext.errors import RunStopped, dests_of, reporting_mistakes
 from megatron_ext.feature import Feature
 from megatron_ext.job.inputs import open_inputs
 from megatron_ext.job.model_config import (
@@ -148,6 +148,7 @@ class ScriptRun:
         first = [Pace(self.config)] if self.call["run_eval"] else [guard, Pace(self.config)]
         run = equip(self.job, self.stack, first, [] if given is manager else given or [])
         manager.add(run.callbacks)
+        manager.trigger = functools.partial(self._trigger, manager.trigger)
 
         def watch_datasets(arguments: dict[str, Any]) -> None:
             name = "build_train_valid_test_datasets_provider"
@@ -162,6 +163,14 @@ class ScriptRun:
             self._show_the_cpu_as_a_gpu()
         self.stack.enter_context(scripts.on_finish(self.stack.close).applied())
         return manager
+
+    def _trigger(self, trigger: Callable[..., None], *event: Any, **options: Any) -> None:
+        """A script has nothing around its `pretrain()` that would report a run's end."""
+        try:
+            trigger(*event, **options)
+        except RunStopped:
+            with reporting_mistakes(), self.stack:
+                raise
 
     def _show_the_cpu_as_a_gpu(self) -> None:
         from megatron_ext.compat import cpu

@@ -113,8 +113,8 @@ def batch_sizes(flags):
     return sizes
 
 
-@pytest.mark.parametrize("length", ["--train-iters 9", "--train-samples 40"])
-def test_the_batch_size_ramps(length, ranks, tmp_path):
+@pytest.mark.parametrize(("length", "last"), [("--train-iters 9", 8), ("--train-samples 40", 4)])
+def test_the_batch_size_ramps(length, last, ranks, tmp_path):
     flags = "--config tiny --micro-batch-size 2 --global-batch-size 8 --rampup-batch-size 2 2 18"
     flags += f" {length} --save {tmp_path}"
-    assert ranks.run(1, batch_sizes, flags) == [[2, 2, 2, 4, 4, 6, 8, 8, 8]]
+    assert ranks.run(1, batch_sizes, flags) == [[2, 2, 2, 4, 4, 6, 8, 8, last]]

@@ -143,7 +143,9 @@ def test_te_resumes_from_a_save_before_its_first_update(run, unbroken, tmp_path)
 def test_a_flag_that_reorders_tes_parameters_is_refused(before, after, run, unbroken, tmp_path):
     flags = f"{before} {SHARDED}"
     resume = resumed_from(unbroken("te", flags, 2), tmp_path)
-    assert RESHARDABLE in run("te", flags, after, resume, processes=2)
+    # No format carries the state into a layout in which experts have an optimizer of their own.
+    way_out = "--no-load-optim" if "--expert-model-parallel-size" in after else RESHARDABLE
+    assert way_out in run("te", flags, after, resume, processes=2)
 
 
 def test_an_order_that_the_flags_do_not_show_is_refused(run, unbroken, tmp_path):

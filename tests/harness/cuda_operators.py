@@ -34,7 +34,9 @@ def _by_head(rows, query=None):
 
 def _forward(query, key, value, *rest, **options):
     *layout, dropout, is_causal, _ = rest
-    assert not dropout and query.shape[2] == value.shape[2]
+    if dropout:
+        raise NotImplementedError("the stand-in has no dropout")
+    assert query.shape[2] == value.shape[2]
     outputs, log_sums = [], []
     for _, keys, scores in _segments(query, key, *layout, is_causal, options):
         outputs.append(scores.softmax(dim=2) @ _by_head(value[keys], query))

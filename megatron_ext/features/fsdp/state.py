@@ -47,7 +47,7 @@ class ShardedState(Callback):
             _require_even_shards(load.models)
         self._find_weights_in_fp32(load.models)
         for part in _with_torchs_adam(load.optimizer):
-            _complete(part.optimizer)
+            _fill_in_and_order(part.optimizer)
         if self.is_torch_dist and load.optimizer is not None:
             # The tensors are read in place, so Megatron leaves out the optimizer's own loading.
             load.options["skip_load_to_model_and_opt"] = False
@@ -62,7 +62,7 @@ class ShardedState(Callback):
         # may be the one that is written.
         states = []
         for part in _with_torchs_adam(optimizer):
-            _complete(part.optimizer)
+            _fill_in_and_order(part.optimizer)
             states += part.optimizer.state.values()
         steps = torch.tensor(max((float(each["step"]) for each in states), default=0.0))
         steps = steps.to(self.args.device)
@@ -71,7 +71,7 @@ class ShardedState(Callback):
             state["step"].copy_(steps)
 
 
-def _complete(adam: torch.optim.Optimizer) -> None:
+def _fill_in_and_order(adam: torch.optim.Optimizer) -> None:
     """All ranks need a state for every weight, in one order: Megatron gathers as it walks them."""
     fill_in_state(adam)
     for group in adam.param_groups:

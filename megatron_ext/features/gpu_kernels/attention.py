@@ -21,19 +21,26 @@ class AttentionUpgrade(Upgrade):
     attend: Attend
 
     def suits(self, module: Any) -> bool:
-        return isinstance(module, FusedAttention) and module.config.params_dtype != torch.float32
+        if not isinstance(module, FusedAttention):
+            return False
+        # A captured graph would point at bounds that later batches push out of the cache.
+        is_captured = module.config.cuda_graph_impl != "none"
+        return module.config.params_dtype != torch.float32 and not is_captured
 
     def prove(self) -> None:
-        """With the model's own heads and scoring, on documents, and with a window if it has one."""
-        module = self.modules[0]
+        """With the model's own heads and scoring, on documents, for each kind of layer."""
+        for window in dict.fromkeys(
+            None if each.window is None else _WINDOW for each in self.modules
+        ):
+            self._prove(self.modules[0], window)
+
+    def _prove(self, module: Any, window: int | None) -> None:
         config = module.config
         channels = value_channels = config.kv_channels
         if config.multi_latent_attention:
             channels = config.qk_head_dim + config.qk_pos_emb_head_dim
             value_channels = config.v_head_dim
         heads = 2 * config.num_attention_heads // config.num_query_groups
-        has_window = any(each.window is not None for each in self.modules)
-        window = _WINDOW if has_window else None
         scoring = dataclasses.replace(module.scoring(), dropout=0.0, window=window)
         positions = [range(_LENGTH)]
         if module.cp_group.size() > 1:
@@ -54,6 +61,11 @@ class AttentionUpgrade(Upgrade):
         if scoring.sinks is not None:
             inputs.append(self.draw(heads))
         self.compare(on(self.attend), on(attend_within_documents), *inputs)
+        if config.attention_dropout:
+            # It has no plain result to equal, but some GPUs lack its kernel for wide heads.
+            scoring = dataclasses.replace(scoring, dropout=config.attention_dropout)
+            with torch.random.fork_rng([self.device] if self.device.index is not None else []):
+                on(self.attend)(*(each.requires_grad_() for each in inputs)).sum().backward()
 
     def install(self, stack: ExitStack) -> None:
         for module in self.modules:

@@ -73,6 +73,9 @@ class GroupedGEMM(Upgrade):
     def suits(self, module: Any) -> bool:
         if type(module) is not SequentialMLP or module.num_local_experts == 1:
             return False
+        parts = module.local_experts.modules()
+        if any(each._forward_hooks or each._forward_pre_hooks for each in parts):
+            return False  # Nothing would call them.
         sizes = module.local_experts[0].linear_fc2.weight.shape
         is_aligned = all(size % _ALIGNMENT == 0 for size in sizes)
         return is_aligned and devices.generation() >= devices.AMPERE

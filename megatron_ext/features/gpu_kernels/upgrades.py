@@ -50,6 +50,9 @@ class Upgrade:
         output, expected = fast(*ours), plain(*theirs)
         require_close(output, expected)
         grad = self.draw(*output.shape)
+        # The allocator hands these out again, so that nothing unwritten is zero by luck.
+        poison = [torch.full_like(each, torch.nan) for each in inputs for _ in range(8)]
+        del poison
         gradients = torch.autograd.grad(output, ours, grad)
         expected_gradients = torch.autograd.grad(expected, theirs, grad.float())
         for pair in zip(gradients, expected_gradients, strict=True):

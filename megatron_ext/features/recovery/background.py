@@ -7,11 +7,13 @@ writes the copies. The step is published once all ranks have written theirs.
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.strategies import nvrx
+from megatron.training.async_utils import maybe_finalize_async_save
 from megatron.training.callbacks import Callback, CallbackContext
 
 from megatron_ext.compat.on_demand import writing_through
@@ -50,12 +52,17 @@ class BackgroundSaving(Feature):
         for dest in idle:
             command.drop(dest)
         self.is_ours, args.async_save = args.async_save, False
+        if self.is_ours and not args.use_gloo_process_groups:
+            command.notices.append("--async-save needs gloo's process groups here, so saves wait.")
+            self.is_ours = False
         if self.is_ours and ("://" in (args.save or "") or args.non_persistent_ckpt_type):
             command.notices.append(
                 "--async-save waits for a non-persistent checkpoint, or one in an object store."
             )
 
     def callbacks(self, run: Run) -> dict[str, Callback]:
+        if self.args.async_save:  # Megatron's own.
+            run.saver.finish = functools.partial(maybe_finalize_async_save, blocking=True)
         if not (self.is_ours and run.saver.root):
             return {}
         self.saves = SavesInFlight(run)
@@ -78,7 +85,8 @@ class SavesInFlight(Callback):
     def on_train_start(self, context: CallbackContext) -> None:
         from megatron_ext.features.recovery.writer import BackgroundWriter
 
-        self.writer = self.run.stack.enter_context(BackgroundWriter())
+        timeout = timedelta(minutes=self.run.job.command.args.distributed_timeout_minutes)
+        self.writer = self.run.stack.enter_context(BackgroundWriter(timeout))
 
     def start(self, save: Save, step: int, /, *args: Any, **options: Any) -> None:
         if self.writer is None or not (options.get("save") and options.get("on_saved")):

@@ -4,6 +4,7 @@ All ranks learn of it at the same step, from the gradient's norm. So Megatron's 
 wait for the device in each micro-batch and stop one rank alone, are not needed.
 """
 
+import copy
 import math
 import os
 import statistics
@@ -139,22 +140,34 @@ class Watch(Callback):
         self.guard: UpdateGuard | None = None
         self.in_a_row = 0
         config = run.config
-        self.stops = True
-        # A captured update cannot be called off, so there Megatron's checks stay.
-        self.can_guard = not config.optimizer.optimizer_cuda_graph
+        self.stops_on_nan = True
+        # A captured update cannot be called off, and a frozen model has no gradient to go by.
+        self.can_guard = not (
+            config.optimizer.optimizer_cuda_graph or config.train.freeze_all_layers
+        )
+        self.first_states: list[tuple[Any, Any]] = []
         if not wants_reruns:
             config.rerun_state_machine.rerun_mode = "disabled"
 
     def on_setup_start(self, context: CallbackContext) -> None:
         config = self.run.config
-        self.stops = config.rerun_state_machine.check_for_nan_in_loss  # Not with fp16's scaling.
-        if self.can_guard and not self.wants_reruns:
+        self.stops_on_nan = (
+            config.rerun_state_machine.check_for_nan_in_loss
+        )  # Not with fp16's scaling.
+        if (self.can_guard or self.options.max_rollbacks) and not self.wants_reruns:
             config.rerun_state_machine.check_for_nan_in_loss = False
             config.ddp.check_for_nan_in_grad = False
 
     def on_train_start(self, context: CallbackContext) -> None:
         if self.can_guard and context.optimizer is not None:
             self.guard = UpdateGuard(context.optimizer)
+        if self.options.max_rollbacks and not self.run.saver.newest:
+            # A restart makes our callbacks anew. The caller's last, with no checkpoint to load.
+            self.first_states = [
+                (each, copy.deepcopy(each.state_dict()))
+                for each in self.run.callbacks
+                if hasattr(each, "state_dict") and not each.__module__.startswith("megatron_ext.")
+            ]
         if self.run.config.optimizer.overlap_param_gather:
             tolerate_repeated_hooks(context.model)
         if context.train_state.iteration + 1 in self.run.config.train.iterations_to_skip:
@@ -165,31 +178,35 @@ class Watch(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
         loss, has_bad_gradient = self._shared(context)
-        if not math.isfinite(loss):
+        if loss is not None and not math.isfinite(loss):
             self._on_not_finite(step, f"its loss is {loss}")
         elif has_bad_gradient:
             self._on_not_finite(step, "its gradient has a NaN or an Inf")
         else:
             self.in_a_row = 0
-            self.judge(step, loss)
+            if loss is not None:
+                self.check_for_spike(step, loss)
 
-    def judge(self, step: int, loss: float) -> None:
+    def check_for_spike(self, step: int, loss: float) -> None:
         """For a loss that is finite."""
 
-    def _shared(self, context: CallbackContext) -> tuple[float, bool]:
+    def _shared(self, context: CallbackContext) -> tuple[float | None, bool]:
         """The loss, which only the last stage has, and whether any rank has refused to update."""
-        values = torch.zeros(2, device=self.device)
-        if context.loss_dict and dist.get_rank() == dist.get_world_size() - 1:
-            losses = context.loss_dict
-            values[0] = torch.as_tensor(losses.get("lm loss", next(iter(losses.values())))).sum()
-        values[1] = bool(self.guard and self.guard.take_refusal())
+        values = torch.zeros(3, device=self.device)
+        if "lm loss" in context.loss_dict and dist.get_rank() == dist.get_world_size() - 1:
+            values[0] = torch.as_tensor(context.loss_dict["lm loss"]).sum()
+            values[1] = 1
+        values[2] = bool(self.guard and self.guard.take_refusal())
         dist.all_reduce(values)
-        loss, refusals = values.tolist()
-        return loss, refusals > 0
+        loss, has_loss, refusals = values.tolist()
+        # A step whose every token is masked reports 0 / 0.
+        has_no_tokens = self.guard and self.guard.had_no_gradient and not context.skipped_iter
+        is_known = has_loss and not (math.isnan(loss) and has_no_tokens)
+        return loss if is_known else None, refusals > 0
 
     def _on_not_finite(self, step: int, reason: str) -> None:
         self.in_a_row += 1
-        if self.stops or self.options.max_rollbacks:
+        if self.stops_on_nan or self.options.max_rollbacks or self.guard is None:
             self.diverge(step, reason)
         if self.in_a_row >= _MOST_IN_A_ROW:
             self._stop(f"the {self.in_a_row} steps up to step {step} all had a NaN or an Inf.")
@@ -220,7 +237,17 @@ class Watch(Callback):
             f"{steps} (rollback {len(self.past) + 1} of {limit})."
         )
         print_once(message)
-        raise Restart(f"{message} For that, start this script again.")
+        self._prepare_for_restart()
+        raise Restart("a script of your own cannot restart itself. Start it again to roll back.")
+
+    def _prepare_for_restart(self) -> None:
+        if not self.run.saver.newest:
+            for callback, state in self.first_states:
+                callback.load_state_dict(state)
+        if self.run.config.model.transformer.tp_comm_overlap:
+            from transformer_engine.pytorch.module.base import destroy_ub
+
+            destroy_ub()  # Its buffers refuse to be set up twice.
 
     def _stop(self, what: str) -> None:
         self.run.saver.finish()
@@ -228,8 +255,9 @@ class Watch(Callback):
 
     @torch.no_grad()
     def may_save(self, step: int, optimizer: Any) -> bool:
-        config = self.run.config
-        if self.in_a_row and step < config.train.train_iters:
+        train, interval = self.run.config.train, self.run.config.checkpoint.save_interval
+        is_last = step >= train.train_iters or step % (train.exit_interval or math.inf) == 0
+        if self.in_a_row and interval and step % interval == 0 and not is_last:
             print_once(f"step {step} is not saved, since its weights may be what caused the NaN.")
             return False
         # The optimizer's, since between steps FSDP has freed the memory of the model's.
@@ -249,7 +277,7 @@ class WatchForSpikes(Watch):
     has_optional_state = True
     recent: tuple[float, ...] = ()
 
-    def judge(self, step: int, loss: float) -> None:
+    def check_for_spike(self, step: int, loss: float) -> None:
         factor = self.options.loss_spike_factor
         if factor and len(self.recent) >= _FEWEST_RECENT_STEPS:
             usual = statistics.median(self.recent)

@@ -12,7 +12,7 @@ from megatron_ext.compat.on_demand import no_transition_when
 from megatron_ext.feature import Feature
 from megatron_ext.features.recovery.changes import SCHEDULE, Changes
 from megatron_ext.features.recovery.param_groups import GroupSettings
-from megatron_ext.features.recovery.samples import DataOrder, lasting
+from megatron_ext.features.recovery.samples import DataOrder, long_enough
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.toolkit.ramps import rest_of_ramp
 from megatron_ext.training.run import Run
@@ -74,7 +74,7 @@ class Resuming(Feature):
         if self.order:
             self.order.watch(datasets[0])
         if self.run and self._reads_in_order and get_train_state().iteration:
-            return lasting(datasets, self.run.config)
+            return long_enough(datasets, self.run.config)
         return datasets
 
 

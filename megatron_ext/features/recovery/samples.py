@@ -1,6 +1,7 @@
 """A resumed run's samples: whether they are in the order that they had, and whether they last."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Prolonged(torch.utils.data.Dataset):
         return self.dataset[index % len(self.dataset)]
 
 
-def lasting(datasets: Any, config: PretrainConfigContainer) -> Any:
+def long_enough(datasets: Any, config: PretrainConfigContainer) -> Any:
     """Megatron sizes them as if the flags had never changed, and wants a sample to be left."""
     train, valid, test = datasets
     state, validation = get_train_state(), config.validation
@@ -87,7 +88,10 @@ class DataOrder(Callback):
         consumed = get_train_state().consumed_train_samples
         checksum = 0
         for index in range(max(0, consumed - self._SAMPLES), consumed):
-            tokens = self.dataset[index % len(self.dataset)].get("tokens", ())
+            sample = self.dataset[index % len(self.dataset)]
+            tokens = sample.get("tokens") if isinstance(sample, Mapping) else None
+            if not isinstance(tokens, torch.Tensor | np.ndarray):  # A task's samples are its own.
+                return None
             checksum = zlib.crc32(np.asarray(tokens, dtype="<i8").tobytes(), checksum)
         return checksum
 

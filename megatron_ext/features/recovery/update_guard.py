@@ -13,6 +13,7 @@ class UpdateGuard:
         self.update = optimizer.step_with_ready_grads
         self.norm: Any = None
         self.has_refused = False
+        self.had_no_gradient = False
         optimizer.get_grad_norm = self._measure
         optimizer.step_with_ready_grads = self._update_if_finite
 
@@ -24,6 +25,7 @@ class UpdateGuard:
         # Most of Megatron's optimizers have just measured it, for their clipping.
         norm = self.measure() if self.norm is None else self.norm
         self.norm = None
+        self.had_no_gradient = bool(norm == 0)
         apart = getattr(self.optimizer, "grad_norms_by_group", {}).values()
         self.has_refused = not all(math.isfinite(each or 0) for each in (norm, *apart))
         return False if self.has_refused else self.update()

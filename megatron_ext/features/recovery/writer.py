@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from datetime import timedelta
 from io import BytesIO
 from typing import Any, Self
 
@@ -14,10 +15,9 @@ from megatron_ext.compat import devices
 
 
 class BackgroundWriter:
-    def __init__(self) -> None:
-        self.group = dist.new_group(
-            backend="gloo"
-        )  # The thread must not use a group of the loop's.
+    def __init__(self, timeout: timedelta) -> None:
+        # The thread must not use a group of the loop's.
+        self.group = dist.new_group(backend="gloo", timeout=timeout)
         self.buffers: dict[Any, torch.Tensor] = {}
         """Kept from save to save: new pages cost more than the copy does."""
         self.thread: threading.Thread | None = None

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import weakref
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from megatron_ext.errors import UsageError
 from megatron_ext.features.recovery import rollbacks
 from tests.harness.checking import judged
 from tests.harness.matrix import PP, SHARDED
-from tests.harness.runs import DROPOUT, train, weight_difference
+from tests.harness.processes import ROOT, run_together
+from tests.harness.runs import DROPOUT, TINY, train, weight_difference
 
 NAN = float("nan")
 LAST = "iter_0000008"
@@ -180,3 +182,47 @@ def test_the_first_version_of_the_record_is_read(tmp_path):
 )
 def test_mistakes(flags, expected):
     assert expected in " ".join(judged(flags).errors)
+
+
+def test_a_rollback_to_the_start_takes_the_callers_state_back(flags, tmp_path):
+    class Counter(Callback):
+        steps = 0
+
+        def on_train_step_end(self, context):
+            self.steps += 1
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    flags += f" --train-iters 4 --save-interval 9 --max-rollbacks 1 --save {tmp_path}"
+    train(flags, callbacks=[counter := Counter(), BadBatch([3], NAN, False)])
+    assert counter.steps == 3
+
+
+def test_a_step_whose_tokens_are_all_masked_is_no_divergence(flags):
+    class MaskAll(Callback):
+        def on_train_start(self, context):
+            def mask(model, positional, named):
+                named["loss_mask"] *= context.train_state.iteration != 1
+
+            context.model[0].register_forward_pre_hook(mask, with_kwargs=True)
+
+    record = train(flags, "--train-iters 3 --eval-iters 0", callbacks=[MaskAll()])
+    assert len(record.losses) == 3 and record.gradient_norms[1] == 0
+
+
+def test_an_exit_at_a_step_without_an_update_still_saves(flags, tmp_path):
+    flags += f" --no-check-for-nan-in-loss-and-grad --exit-interval 4 --save {tmp_path}"
+    assert spoilt(flags)[0] == 0 and steps_in(tmp_path) == [2, 4]
+
+
+@pytest.mark.slow
+def test_a_users_own_script_ends_in_one_line(flags, tmp_path):
+    flags += " --loss-spike-factor 1.0001 --lr 0 --train-iters 20"
+    script = [sys.executable, ROOT / "docs/example/pretrain_gpt.py", *f"{TINY} {flags}".split()]
+    (result,) = run_together(script)
+    assert result.returncode == 1 and "error: the run diverged" in result.stdout
+    assert "Traceback" not in result.stdout
