@@ -27,7 +27,7 @@ LAYOUTS = {
     "data 2, async": (2, "--use-distributed-optimizer --async-save"),
     "ZeRO-3": (2, ZERO_3),
     "ZeRO-3, async": (2, f"{ZERO_3} --async-save"),
-    "torch's FSDP": (2, "--use-torch-fsdp2"),
+    "torch's FSDP": (2, "--use-torch-fsdp2 --untie-embeddings-and-output-weights"),
 }
 PATIENCE_SECONDS = 120
 

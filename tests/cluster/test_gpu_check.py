@@ -21,19 +21,21 @@ def gpu_check(tmp_path, *words):
 
 
 def test_the_stages_for_one_gpu(tmp_path):
-    result = gpu_check(tmp_path, "--cpu", "parity", "kernels", "checkpoints", "speed")
+    result = gpu_check(tmp_path, "--cpu", "kernels", "checkpoints", "speed")
     assert result.returncode == 0, result.stdout
     results = (tmp_path / "results.md").read_text()
     assert results == result.stdout
-    for stage in (parity, kernels, checkpoints, speed):
+    for stage in (kernels, checkpoints, speed):
         assert all(f"\n| {name} | " in results for name, _ in stage.rows(True))
     _, rate, mfu, peak, planned = results.split("| toy, torch ")[1].split("|")[:5]
     assert float(rate.replace(",", "")) > 0 and "%" in mfu and float(peak) > float(planned)
 
 
-def test_a_row_of_the_layouts(tmp_path):
-    result = gpu_check(tmp_path, "--cpu", "--only", "gpt2, PP 2")
-    assert result.returncode == 0 and "layouts: 0 of 1 failed" in result.stdout
+def test_a_row_of_parity_and_one_of_the_layouts(tmp_path):
+    """The other rows are the models and workloads that the tests on Transformer Engine run."""
+    result = gpu_check(tmp_path, "--cpu", "--only", "gpt2", "--part", "4/4")
+    assert result.returncode == 0, result.stdout
+    assert "parity: 0 of 1 failed" in result.stdout and "layouts: 0 of 1 failed" in result.stdout
 
 
 def test_without_a_gpu_it_says_so(tmp_path):

@@ -131,7 +131,7 @@ def test_a_failure_shows_the_exception_and_keeps_the_whole_log(tmp_path, monkeyp
         main(shlex.split(f"rehearse {SOUND} --init-method-std 1e38 --rerun-mode disabled"))
     verdict, where = capsys.readouterr().out.split("error: toy 1 failed: ")[1].rsplit("\n", 2)[:2]
     log = Path(where.removeprefix("The whole log is in "))
-    assert stop.value.code == 1 and verdict.startswith("RuntimeError") and "NaN" in verdict
+    assert stop.value.code == 1 and verdict.startswith("the run diverged in step 1")
     assert log.parent == tmp_path and not list(tmp_path.glob("rehearsal-*"))
     assert all(
         part in log.read_text() for part in ("--init-method-std 1e38", "layout", "Traceback")

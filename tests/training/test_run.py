@@ -132,8 +132,9 @@ def test_without_validation_data_the_run_ends_well(corpus, capsys):
 
 
 def test_a_diverged_run_says_so(corpus):
-    with pytest.raises(RuntimeError, match=r"NaN|Inf"):
+    with pytest.raises(SystemExit, match="1") as stop:
         train(f"--data-path {corpus} --lr 1e30 --clip-grad 0")
+    assert "diverged in step 2" in str(stop.value.__cause__)
 
 
 def test_a_providers_defaults_and_removals_hold(corpus, capsys):

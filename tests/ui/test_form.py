@@ -59,9 +59,12 @@ def test_one_process_can_be_asked_for():
 
 
 @pytest.mark.parametrize("preset", form.SHARDING)
-def test_each_sharding_preset_passes_the_check(preset):
+def test_each_sharding_preset_passes_the_check_or_says_why_not(preset):
     flags = words("llama3-8b", preset, data_path="corpus", world_size="8")
     findings = judged(shlex.join(flags), base="--skip-files")
+    if preset in ("zero2_offload", "zero3_offload"):
+        assert "cannot copy FSDP's sharded gradients" in findings.errors[0]
+        return
     assert findings.errors == []
     assert ("--use-distributed-optimizer" in findings.command) == (preset != "zero0")
 

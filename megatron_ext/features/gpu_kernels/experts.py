@@ -74,8 +74,16 @@ class GroupedGEMM(Upgrade):
         if type(module) is not SequentialMLP or module.num_local_experts == 1:
             return False
         parts = module.local_experts.modules()
-        if any(each._forward_hooks or each._forward_pre_hooks for each in parts):
-            return False  # Nothing would call them.
+        hooks = [
+            hook
+            for each in parts
+            for hook in (each._forward_hooks | each._forward_pre_hooks).values()
+        ]
+        # Nothing would call them. DDP's only wait for the weights, as `_SharedLinear` does.
+        if any(
+            "DistributedDataParallel" not in getattr(hook, "__qualname__", "") for hook in hooks
+        ):
+            return False
         sizes = module.local_experts[0].linear_fc2.weight.shape
         is_aligned = all(size % _ALIGNMENT == 0 for size in sizes)
         return is_aligned and devices.generation() >= devices.AMPERE

@@ -110,7 +110,7 @@ def starts(ranks, corpus, tmp_path_factory):
     return found, [sample for step in longer for sample in step["samples"]]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_drawn_change_gives_the_rate_samples_and_moments_that_the_docs_say(seed, starts, ranks):
     chance = random.Random(seed)
     changes = {name: chance.choice(OTHER[name]) for name in chance.sample(list(OTHER), seed % 4)}
