@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -174,9 +174,8 @@ class CorpusReader(BatchReader):
         if not self.recorder.follows(model):
             return super().read(iterator, model, training)
         fields = {**self.fields, _FIELD: BatchField(torch.int64)}
-        reader = BatchReader(self.config, self.device, self.takes_document_ids, fields)
         if iterator is not None:  # Megatron's has only `__next__`.
             iterator = map(self.recorder.with_corpora, iter(iterator.__next__, None))
-        inputs = reader.read(iterator, model, training)
+        inputs = BatchReader.read(replace(self, fields=fields), iterator, model, training)
         self.recorder.batch = inputs.pop(_FIELD), inputs["loss_mask"]
         return inputs

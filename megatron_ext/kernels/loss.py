@@ -7,6 +7,9 @@ pass.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +23,18 @@ _TILE_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 # The weight's gradient is rounded to its own precision once per tile. With a GPU's one to four
 # tiles, its error in bf16 stays below twice that of Megatron's own loss.
 _MOST_TILES = 16
+
+_is_masked_sum = ContextVar("is_masked_sum", default=False)
+
+
+@contextmanager
+def as_masked_sum() -> Iterator[None]:
+    """Promises that losses computed here are weighed by their masks. It spares a GPU a wait."""
+    token = _is_masked_sum.set(True)
+    try:
+        yield
+    finally:
+        _is_masked_sum.reset(token)
 
 
 def linear_cross_entropy(
@@ -55,6 +70,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         group: Any,
     ) -> tuple[Tensor, Tensor]:
         ctx.group = group
+        ctx.is_masked_sum = _is_masked_sum.get() and devices.is_cuda(hidden.device)
         summary, ctx.gradients = _sweep(
             hidden, weight, labels, expected, group, ctx.needs_input_grad[1]
         )
@@ -69,7 +85,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden, weight, labels, expected = ctx.saved_tensors
         gradients = ctx.gradients
         ctx.gradients = None  # They are scaled in place, so they serve only one backward pass.
-        factor = None if gradients is None else _ratio(grad, expected)
+        factor = None if gradients is None else _ratio(grad, expected, ctx.is_masked_sum)
         if factor is not None:
             gradients = [each if each is None else each.mul_(factor) for each in gradients]
         else:
@@ -79,12 +95,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *gradients, None, None, None
 
 
-def _ratio(actual: Tensor, expected: Tensor) -> float | None:
+def _ratio(actual: Tensor, expected: Tensor, is_promised: bool) -> Tensor | float | None:
     """The number that turns `expected` into `actual`, if there is one."""
     factor = (actual * expected).sum() / expected.square().sum().clamp(min=1e-30)
     fits = torch.isclose(actual, factor * expected, rtol=1e-5, atol=0).all()
-    factor_value, fits_value = torch.stack([factor, fits]).tolist()  # One wait for the device.
-    return factor_value if fits_value else None
+    if is_promised:
+        # A broken promise then stops the run as a NaN does, and never trains wrongly.
+        # Without a dimension, the factor would be rounded to the gradient's precision.
+        return torch.where(fits, factor, torch.nan)[None]
+    return float(factor) if fits else None
 
 
 def tile_tokens(tokens: int, vocabulary: int, device: torch.device | str) -> int:

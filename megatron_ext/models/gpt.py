@@ -11,6 +11,7 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.multi_token_prediction import process_mtp_loss
 from torch import Tensor, nn
 
+from megatron_ext.compat import devices
 from megatron_ext.kernels.attention import is_document_ids
 from megatron_ext.kernels.context_parallel import as_index, balanced_positions
 from megatron_ext.models.head import LossHead
@@ -163,7 +164,7 @@ class GPT(GPTModel):
         if (ranks := self.cp_group.size()) > 1:
             share = balanced_positions([0, inside.shape[1]], self.cp_group.rank(), ranks)
             inside = inside[:, as_index(share, inside.device)]
-        inside = inside.to(next(self.parameters()).device)
+        inside = devices.send(inside, next(self.parameters()).device)
         return inside if callers_mask is None else inside & callers_mask
 
 

@@ -29,8 +29,9 @@ _NEED_TE_INSTALLED = """
     moe_permute_fusion moe_router_fusion use_precision_aware_optimizer main_grads_dtype
     main_params_dtype exp_avg_dtype exp_avg_sq_dtype te_rng_tracker
 """
+_FP8 = "fp8 fp8_recipe first_last_layers_bf16"
 _NEED_TE_LAYERS = """
-    fp8 fp4 fp8_recipe fp8_param_gather fp4_param_gather fp8_output_proj first_last_layers_bf16
+    fp4 fp8_param_gather fp4_param_gather fp8_output_proj
     cross_entropy_mxfp8_grad te_precision_config_file moe_router_padding_for_quantization
     moe_router_padding_for_fp8 tp_comm_overlap symmetric_ar_type delay_wgrad_compute
     overlap_moe_expert_parallel_comm overlap_dispatch_backward_with_experts_wgrad
@@ -148,6 +149,10 @@ def _unavailable(command: Command, machine: Machine) -> Iterator[tuple[str, str,
         lacks |= dict.fromkeys(needs_te, "a GPU with Transformer Engine")
     elif args.transformer_impl in ("torch", "local"):
         lacks |= dict.fromkeys(_NEED_TE_LAYERS.split(), "--transformer-impl transformer_engine")
+    if cpu:
+        lacks |= dict.fromkeys(_FP8.split(), "a GPU, and torch finds none")
+    elif args.transformer_impl == "local":
+        lacks |= dict.fromkeys(_FP8.split(), "--transformer-impl transformer_engine or torch")
     if machine.lacks_triton(args.device):
         lack = f"Triton's kernels, and there is no {machine.missing_compiler(args.device)}"
         lacks |= dict.fromkeys(_NEED_TRITON.split(), lack)

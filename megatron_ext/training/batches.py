@@ -1,7 +1,7 @@
 """One micro-batch, as the keyword arguments of `GPTModel.forward` on this rank."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class BatchReader:
     """Our attention is told about documents by their ids, Transformer Engine's by packing."""
     fields: Mapping[str, BatchField]
     """The task's own, which a batch has under their names."""
+    host_group: Callable[[], Any] = field(default=lambda: None, kw_only=True)
+    """Gives the tensor-parallel ranks' group over gloo, if they have one."""
 
     def reads_data(self, vp_stage: int | None) -> bool:
         """Whether this pipeline stage needs the batch at all."""
@@ -86,15 +88,15 @@ class BatchReader:
         )
 
     def _task_field(self, name: str, sample: Batch, batch: Batch) -> Tensor:
-        field = self.fields[name]
+        kind = self.fields[name]
         tokens = batch["tokens"]
-        shape = tokens.shape if field.shape is None else (len(tokens), *field.shape)
-        values = tokens.new_empty(shape, dtype=field.dtype)
+        shape = tokens.shape if kind.shape is None else (len(tokens), *kind.shape)
+        values = tokens.new_empty(shape, dtype=kind.dtype)
         if sample:
             values.copy_(sample[name].reshape(shape), non_blocking=True)
         if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
             torch.distributed.broadcast(values, group=group, group_src=0)
-        if field.shape is None:  # Upstream splits only the keys that it knows.
+        if kind.shape is None:  # Upstream splits only the keys that it knows.
             return self._split(batch | {"labels": values})["labels"]
         return values
 
@@ -136,7 +138,15 @@ class BatchReader:
         starts = batch["cu_seqlens"] if padded is None else padded
         if starts is None and not dataset.reset_attention_mask:
             return None
-        return document_ids(batch["tokens"].cpu(), dataset.tokenizer.eod, starts)
+        tokens = batch["tokens"]
+        group = self.host_group()
+        if group is None or group.rank() == 0:
+            ids = document_ids(tokens.cpu(), dataset.tokenizer.eod, starts)
+        else:
+            ids = torch.empty(len(tokens), tokens.shape[1] + 1, dtype=torch.long)
+        if group is not None:
+            torch.distributed.broadcast(ids, group=group, group_src=0)
+        return ids
 
     def _packing(self, batch: Batch, training: bool) -> PackedSeqParams | None:
         if batch["cu_seqlens"] is None:

@@ -16,6 +16,7 @@ from megatron_ext.data.corpus import Corpus
 from megatron_ext.data.datasets import GuardedBuilder
 from megatron_ext.feature import Task
 from megatron_ext.job.inputs import given_blends
+from megatron_ext.kernels.loss import as_masked_sum
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.run import Run
 
@@ -50,6 +51,7 @@ class Pretraining(Task):
         reader = run.reader
         loss_function = functools.cache(lambda: build_loss_func(run.config))
 
+        @as_masked_sum()
         def step(
             iterator: Iterator[Batch] | None, model: Any, return_schedule_plan: bool = False
         ) -> tuple[Any, Callable[..., Any]]:

@@ -16,6 +16,7 @@ class Side:
 OURS = Side("torch", "--transformer-impl torch")
 LOCAL = Side("local", "--transformer-impl local")
 PLAIN = Side("torch, --no-gpu-kernels", f"{OURS.flags} --no-gpu-kernels")
+FP8 = Side("torch, FP8", f"{OURS.flags} --fp8-format hybrid --fp8-recipe tensorwise")
 TRANSFORMERS = Side("transformers, compiled", library="transformers", has_fp32_weights=False)
 TORCHTITAN = Side("torchtitan", library="torchtitan")
 TORCHTITAN_BF16 = Side("torchtitan, pure bf16", library="torchtitan", has_fp32_weights=False)
@@ -94,7 +95,7 @@ SHAPES = {
 
 # For scripts/gpu_check.sh. The toy is what a CPU rehearses it with.
 _LLAMA_1B = Shape(
-    (OURS, PLAIN, LOCAL, TRANSFORMERS),
+    (OURS, PLAIN, FP8, LOCAL, TRANSFORMERS),
     layers=16,
     hidden=2048,
     ffn=8192,
@@ -106,7 +107,7 @@ _LLAMA_1B = Shape(
 )
 _LLAMA_8B_LAYERS = replace(
     _LLAMA_1B,
-    sides=(OURS, PLAIN),
+    sides=(OURS, PLAIN, FP8),
     layers=4,
     hidden=4096,
     ffn=14336,
@@ -115,7 +116,7 @@ _LLAMA_8B_LAYERS = replace(
     micro_batch=1,
     global_batch=8,
 )
-_VARIANT = replace(_LLAMA_8B_LAYERS, vendors=(TRANSFORMER_ENGINE,))
+_VARIANT = replace(_LLAMA_8B_LAYERS, sides=(OURS, PLAIN), vendors=(TRANSFORMER_ENGINE,))
 _QWEN3_EXPERTS = """
     --kv-channels 128 --qk-layernorm --num-experts 128 --moe-router-topk 8
     --moe-ffn-hidden-size 768 --moe-aux-loss-coeff 0.001 --moe-router-force-load-balancing

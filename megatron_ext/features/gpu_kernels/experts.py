@@ -13,7 +13,7 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from megatron_ext.compat import devices
-from megatron_ext.features.gpu_kernels.upgrades import Upgrade
+from megatron_ext.features.gpu_kernels.upgrades import Upgrade, has_hooks
 
 _ALIGNMENT = 8  # Rows of 16 bytes.
 
@@ -73,16 +73,7 @@ class GroupedGEMM(Upgrade):
     def suits(self, module: Any) -> bool:
         if type(module) is not SequentialMLP or module.num_local_experts == 1:
             return False
-        parts = module.local_experts.modules()
-        hooks = [
-            hook
-            for each in parts
-            for hook in (each._forward_hooks | each._forward_pre_hooks).values()
-        ]
-        # Nothing would call them. DDP's only wait for the weights, as `_SharedLinear` does.
-        if any(
-            "DistributedDataParallel" not in getattr(hook, "__qualname__", "") for hook in hooks
-        ):
+        if has_hooks(module.local_experts.modules()):  # Nothing would call them.
             return False
         sizes = module.local_experts[0].linear_fc2.weight.shape
         is_aligned = all(size % _ALIGNMENT == 0 for size in sizes)

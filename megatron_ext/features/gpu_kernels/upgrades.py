@@ -1,6 +1,6 @@
 """What a faster kernel must say of itself, and how the ranks agree to use it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from megatron_ext.training.report import print_once
 
 # Rounding to bf16 gives about 0.005. A wrong mask, offset or scale gives 0.1 or more.
-_TOLERANCE = 0.03
+TOLERANCE = 0.03
 
 
 class Upgrade:
     """A faster kernel, for some of the modules on this rank."""
 
     name: ClassVar[str]
+    if_unused: ClassVar[str | None] = None
+    """What to say if it suits no module on any rank. It is for one that the user asks for."""
 
     def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
         self.modules: list[Any] = [module for module in modules if self.suits(module)]
@@ -42,13 +44,17 @@ class Upgrade:
         return numbers.to(self.device, self.modules[0].config.params_dtype)
 
     def compare(
-        self, fast: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: Tensor
+        self,
+        fast: Callable[..., Tensor],
+        plain: Callable[..., Tensor],
+        *inputs: Tensor,
+        tolerance: float = TOLERANCE,
     ) -> None:
         """Their outputs, and the gradients of all inputs. The plain one runs in fp32."""
         ours = [tensor.detach().requires_grad_() for tensor in inputs]
         theirs = [tensor.detach().float().requires_grad_() for tensor in inputs]
         output, expected = fast(*ours), plain(*theirs)
-        require_close(output, expected)
+        require_close(output, expected, tolerance)
         grad = self.draw(*output.shape)
         # The allocator hands these out again, so that nothing unwritten is zero by luck.
         poison = [torch.full_like(each, torch.nan) for each in inputs for _ in range(8)]
@@ -56,27 +62,42 @@ class Upgrade:
         gradients = torch.autograd.grad(output, ours, grad)
         expected_gradients = torch.autograd.grad(expected, theirs, grad.float())
         for pair in zip(gradients, expected_gradients, strict=True):
-            require_close(*pair)
+            require_close(*pair, tolerance)
 
 
-def require_close(actual: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
-    error = float(((actual.float() - expected).norm() / expected.norm()).detach())
+def require_close(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
+    expected = expected.detach().float()
+    error = float((actual.detach().float() - expected).norm() / expected.norm().clamp(min=1e-30))
     if not error < tolerance:  # A NaN fails too.
         raise ArithmeticError(f"it is off by {error:.0%}")
 
 
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether something relies on their being called. DDP's hooks only wait for the weights."""
+    return any(
+        "DistributedDataParallel" not in getattr(hook, "__qualname__", "")
+        for module in modules
+        for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+        for hook in hooks.values()
+    )
+
+
 class Installer(Callback):
-    def __init__(self, kinds: Sequence[type[Upgrade]], stack: ExitStack) -> None:
+    def __init__(self, kinds: Sequence[Callable[..., Upgrade]], stack: ExitStack) -> None:
         self.kinds = kinds
         self.stack = stack
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         modules = [module for chunk in context.model for module in chunk.modules()]
         device = next(context.model[0].parameters()).device
-        upgrades = [kind(modules, device) for kind in self.kinds]
-        by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, [_failure(upgrade) for upgrade in upgrades])
-        for upgrade, failures in zip(upgrades, zip(*by_rank, strict=True), strict=True):
+        # Each shape of linear and each kind of layer is a graph, and torch stops at eight.
+        self.stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+        # One at a time, since later ones build on those that have passed.
+        for kind in self.kinds:
+            upgrade = kind(modules, device)
+            by_rank: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(by_rank, (_failure(upgrade), len(upgrade.modules)))
+            failures, counts = zip(*by_rank, strict=True)
             if failure := next(filter(None, failures), None):
                 print_once(
                     f"{upgrade.name} failed its check on rank {failures.index(failure)}, so all "
@@ -84,6 +105,8 @@ class Installer(Callback):
                 )
             elif upgrade.modules:
                 upgrade.install(self.stack)
+            elif upgrade.if_unused and not any(counts):
+                print_once(upgrade.if_unused)
 
 
 def _failure(upgrade: Upgrade) -> str | None:

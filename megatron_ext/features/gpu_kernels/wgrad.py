@@ -3,6 +3,7 @@
 Without that, a gradient is written in half precision, and read again to be added.
 """
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,47 @@ def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
         main_grad.addmm_(grad_output.T, inputs)
     else:
         torch.addmm(main_grad, grad_output.T, inputs, out_dtype=main_grad.dtype, out=main_grad)
+
+
+# By address. A compiled graph cannot take a `main_grad` as an input: all are views of one buffer,
+# and it would add to a copy of any that is not aligned.
+_weights: dict[int, Any] = {}
+
+
+def expect(weights: Iterable[Any]) -> None:
+    """Call it before a forward pass in which these go through `TracedLinear`."""
+    for weight in weights:
+        _weights[weight.data_ptr()] = weight
+
+
+def forget() -> None:
+    _weights.clear()
+
+
+@torch.library.custom_op("megatron_ext::add_to_main_grad", mutates_args=())
+def _add_to_main_grad(rows: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    """Returns an unwritten gradient. DDP's hook needs one, and does not read it."""
+    parameter = _weights[weight.data_ptr()]
+    accumulate(rows, grad, parameter.main_grad)
+    parameter.grad_added_to_main_grad = True
+    return torch.empty_like(weight)
+
+
+_add_to_main_grad.register_fake(lambda rows, grad, weight: torch.empty_like(weight))
+
+
+class TracedLinear(torch.autograd.Function):
+    """The same fusion, in a form that can be part of a compiled graph."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return rows @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        rows, weight = ctx.saved_tensors
+        return grad @ weight, _add_to_main_grad(rows, grad, weight)
 
 
 class WgradFusion(Upgrade):
