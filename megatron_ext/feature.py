@@ -17,6 +17,7 @@ from megatron_ext import registry
 
 if TYPE_CHECKING:
     from argparse import Namespace
+    from contextlib import ExitStack
 
     import torch
     from megatron.training.callbacks import Callback
@@ -112,6 +113,9 @@ class Feature:
         return False
 
     # The run.
+
+    def set_up_process(self, stack: ExitStack) -> None:
+        """Change this process until `stack` closes. Inference starts with it too."""
 
     def callbacks(self, run: Run) -> dict[str, Callback]:
         """A key names the callback's state in a checkpoint, so it must never change."""

@@ -31,6 +31,7 @@ BUILT_IN = (
     "megatron_ext.features.corpus_losses:CorpusLosses",
     "megatron_ext.features.tracking:Tracking",
     "megatron_ext.features.plugin_models:PluginModels",
+    "megatron_ext.features.cpu_kernels:CPUKernels",
     "megatron_ext.features.gpu_kernels:GPUKernels",
     "megatron_ext.features.callers_masks:CallersMasks",
 )

@@ -10,6 +10,8 @@ from megatron_ext.launch import host
 from megatron_ext.launch.address import spans_nodes
 from megatron_ext.launch.ranks import processes_on_this_node
 
+_COMPILED = "compiled at the start, which takes up to a minute unless an earlier run has done it"
+
 
 def set_up_process(command: Command, stack: ExitStack) -> dict[str, str]:
     """Choose compilation, threads and allocator. Returns the summary's words for them."""
@@ -28,7 +30,7 @@ def set_up_process(command: Command, stack: ExitStack) -> dict[str, str]:
         device = f"CPU, {threads} thread{'s' if threads > 1 else ''} per process"
         if args.transformer_impl == "torch":
             host.keep_freed_memory()
-    return {
-        "device": device,
-        "kernels": f"{args.transformer_impl}, {'compiled' if args.compile else 'uncompiled'}",
-    }
+    for feature in command.active:
+        feature.set_up_process(stack)
+    compiled = _COMPILED if args.compile else "uncompiled"
+    return {"device": device, "kernels": f"{args.transformer_impl}, {compiled}"}

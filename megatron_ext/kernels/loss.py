@@ -23,13 +23,14 @@ _TILE_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 # The weight's gradient is rounded to its own precision once per tile. With a GPU's one to four
 # tiles, its error in bf16 stays below twice that of Megatron's own loss.
 _MOST_TILES = 16
+_ROWS_AT_A_TIME = 32  # So that few shapes occur, for each of which oneDNN builds a kernel.
 
 _is_masked_sum = ContextVar("is_masked_sum", default=False)
 
 
 @contextmanager
 def as_masked_sum() -> Iterator[None]:
-    """Promises that losses computed here are weighed by their masks. It spares a GPU a wait."""
+    """Promises that losses computed here are only ever weighed by their masks, and summed."""
     token = _is_masked_sum.set(True)
     try:
         yield
@@ -56,7 +57,15 @@ def linear_cross_entropy(
     expected = mask.float() if anticipates_gradient and mask is not None else None
     first_row = group.rank() * len(weight) if group else 0
     labels = (labels - first_row).int()
-    return _LinearCrossEntropy.apply(hidden, weight, labels, expected, group)
+    if mask is None or devices.is_cuda(hidden.device) or not _is_masked_sum.get() or mask.all():
+        return _LinearCrossEntropy.apply(hidden, weight, labels, expected, group)
+    # Prompts and padding are left out. A GPU would have to be waited for to learn which they are.
+    count = _ROWS_AT_A_TIME * math.ceil(max(1, int(mask.count_nonzero())) / _ROWS_AT_A_TIME)
+    kept = (mask == 0).argsort(stable=True)[:count]
+    expected = None if expected is None else expected[kept]
+    results = _LinearCrossEntropy.apply(hidden[kept], weight, labels[kept], expected, group)
+    losses, correct = (each.new_zeros(len(mask)).index_copy(0, kept, each) for each in results)
+    return losses, correct
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -123,22 +132,22 @@ def _sweep(
 ) -> tuple[Tensor, Any]:
     """All tokens' summaries, and, given the losses' `grad`, the gradients of hidden and weight."""
     size = tile_tokens(len(hidden), len(weight), hidden.device)
-    buffer = hidden.new_empty(size, len(weight))
     grad_hidden = torch.empty_like(hidden)
     grad_weight = torch.empty_like(weight) if grad is not None and trains_weight else None
     summaries = []
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+        logits = hidden[rows] @ weight.T
         summary = _summarize_across(group, logits, labels[rows])
         summaries.append(summary)
         if grad is not None:
             log_sum = summary[1]
             _to_gradient(logits, labels[rows], log_sum, grad[rows])
-            torch.mm(logits, weight, out=grad_hidden[rows])
+            grad_hidden[rows] = logits @ weight
         if grad_weight is not None:
             # With a beta of 0, the first tile overwrites what the empty tensor holds.
             grad_weight.addmm_(logits.T, hidden[rows], beta=int(start > 0))
+        del logits  # The next tile takes their place.
     gradients = None if grad is None else (grad_hidden, grad_weight)
     return torch.cat(summaries, dim=1), gradients
 

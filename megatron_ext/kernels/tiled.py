@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_ext.launch import host
+
 _TILE = 128
 
 
 def beats_torch_kernel() -> bool:
-    if not hasattr(torch.cpu, "get_capabilities"):  # An older torch cannot tell.
-        return False
     capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16"))
+    lacks_only_amx = capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16")
+    return bool(lacks_only_amx and host.multiplies_natively(torch.bfloat16))
 
 
 def tiled_attention(

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from pathlib import Path
 
 import torch
@@ -30,6 +31,22 @@ def usable_cores() -> int:
     cores = len({_read(topology.format(cpu)) or cpu for cpu in cpus})
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     return max(1, min(cores, int(quota) // int(period))) if quota.isdecimal() else cores
+
+
+def processor_name() -> str:
+    found = re.search(r"^model name\s*: (.+)", _read("/proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether the processor has instructions for products in bf16 or fp16, and torch uses them."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN also says yes where it emulates bf16 on plain AVX-512. Only x86 has this key.
+    is_emulated = not torch.cpu.get_capabilities().get("avx512_bf16", True)
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not is_emulated
 
 
 def _read(path: str) -> str:

@@ -1,28 +1,44 @@
 """A shape's model in other libraries, compiled as each advises: from tokens to the loss."""
 
+from typing import Any
+
 import torch
-from shapes import Shape
+from shapes import BALANCING, Shape
 from torch import Tensor, nn
+
+
+def in_transformers(shape: Shape) -> Any:
+    import transformers
+
+    sizes: dict[str, Any] = {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.groups,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": shape.sequence,
+        "tie_word_embeddings": True,
+        "use_cache": False,
+        "attn_implementation": "sdpa",
+    }
+    if not shape.experts:
+        llama = transformers.LlamaConfig(intermediate_size=shape.ffn, **sizes)
+        return transformers.LlamaForCausalLM(llama).train()
+    mixtral = transformers.MixtralConfig(
+        intermediate_size=shape.ffn // shape.experts_per_token,
+        num_local_experts=shape.experts,
+        num_experts_per_tok=shape.experts_per_token,
+        output_router_logits=True,  # Or it has no balancing loss.
+        router_aux_loss_coef=BALANCING,
+        **sizes,
+    )
+    return transformers.MixtralForCausalLM(mixtral).train()
 
 
 class Transformers(nn.Module):
     def __init__(self, shape: Shape) -> None:
-        from transformers import LlamaConfig, LlamaForCausalLM
-
         super().__init__()
-        config = LlamaConfig(
-            num_hidden_layers=shape.layers,
-            hidden_size=shape.hidden,
-            intermediate_size=shape.ffn,
-            num_attention_heads=shape.heads,
-            num_key_value_heads=shape.groups,
-            vocab_size=shape.vocabulary,
-            max_position_embeddings=shape.sequence,
-            tie_word_embeddings=True,
-            use_cache=False,
-            attn_implementation="sdpa",
-        )
-        self.model = torch.compile(LlamaForCausalLM(config).train())
+        self.model = torch.compile(in_transformers(shape))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(input_ids=tokens, labels=tokens).loss

@@ -1,6 +1,9 @@
 """The models that are timed, and who is timed on each."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+BALANCING = 0.01
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,7 @@ class Side:
     library: str | None = None
     """The module that it needs."""
     has_fp32_weights: bool = True
+    compiles: bool = True
 
 
 OURS = Side("torch", "--transformer-impl torch")
@@ -18,6 +22,8 @@ LOCAL = Side("local", "--transformer-impl local")
 PLAIN = Side("torch, --no-gpu-kernels", f"{OURS.flags} --no-gpu-kernels")
 FP8 = Side("torch, FP8", f"{OURS.flags} --fp8-format hybrid --fp8-recipe tensorwise")
 TRANSFORMERS = Side("transformers, compiled", library="transformers", has_fp32_weights=False)
+EAGER_TRANSFORMERS = replace(TRANSFORMERS, name="transformers", compiles=False)
+TRL = Side("TRL's SFTTrainer", library="trl", has_fp32_weights=False, compiles=False)
 TORCHTITAN = Side("torchtitan", library="torchtitan")
 TORCHTITAN_BF16 = Side("torchtitan, pure bf16", library="torchtitan", has_fp32_weights=False)
 TRANSFORMER_ENGINE = Side(
@@ -29,7 +35,7 @@ LIGHTOP = Side("lightop", f"{OURS.flags} --normalization LightopRMSNorm", "light
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama-style model in bf16, with a tied vocabulary and no dropout."""
+    """A Llama-style model, with a tied vocabulary and no dropout."""
 
     sides: tuple[Side, ...] = (OURS, LOCAL, TRANSFORMERS)
     """The first is the one that the others are compared with."""
@@ -44,22 +50,38 @@ class Shape:
     micro_batch: int = 2
     global_batch: int = 4
     processes: int = 1
+    experts: int = 0
+    experts_per_token: int = 0
+    """They share `ffn`, so that a token costs what it does in the dense model."""
+    is_sft: bool = False
+    precision: str = "bf16"
     extra_flags: str = ""
     vendors: tuple[Side, ...] = (TRANSFORMER_ENGINE, LIGHTOP)
     """More sides on a GPU, each where its library is installed."""
 
-    def megatron_flags(self) -> list[str]:
-        grouped = f"--group-query-attention --num-query-groups {self.groups}"
-        return f"""
+    def megatron_flags(self, conversations: Path | None = None) -> list[str]:
+        flags = f"""
             --num-layers {self.layers} --hidden-size {self.hidden} --ffn-hidden-size {self.ffn}
             --num-attention-heads {self.heads} --swiglu --normalization RMSNorm
             --position-embedding-type rope --disable-bias-linear --hidden-dropout 0
-            --attention-dropout 0 --seq-length {self.sequence} --bf16 --lr 1e-4
+            --attention-dropout 0 --seq-length {self.sequence} --lr 1e-4
             --max-position-embeddings {self.sequence} --micro-batch-size {self.micro_batch}
-            --global-batch-size {self.global_batch} --mock-data --tokenizer-type NullTokenizer
-            --vocab-size {self.vocabulary} --eval-iters 0 {self.extra_flags}
-            {grouped if self.groups < self.heads else ""}
-        """.split()
+            --global-batch-size {self.global_batch} --eval-iters 0 {self.extra_flags}
+        """
+        if self.precision == "bf16":
+            flags += " --bf16"
+        if self.groups < self.heads:
+            flags += f" --group-query-attention --num-query-groups {self.groups}"
+        if self.experts:
+            flags += f" --num-experts {self.experts} --moe-router-topk {self.experts_per_token}"
+            flags += f" --moe-ffn-hidden-size {self.ffn // self.experts_per_token}"
+            flags += f" --moe-aux-loss-coeff {BALANCING}"
+        if self.is_sft:
+            flags += f" --sft --data-path {conversations}/chats.jsonl --split 100,0,0"
+            flags += f" --tokenizer-type HuggingFaceTokenizer --tokenizer-model {conversations}"
+        else:
+            flags += f" --mock-data --tokenizer-type NullTokenizer --vocab-size {self.vocabulary}"
+        return flags.split()
 
 
 _DEEPSEEK = """
@@ -83,6 +105,8 @@ _LINEARS = [
 SHAPES = {
     "standard": Shape(),
     "long": Shape(vocabulary=256, sequence=4096, micro_batch=1, global_batch=1),
+    "sft": Shape((OURS, TRL), is_sft=True),
+    "moe": Shape((OURS, TRANSFORMERS, EAGER_TRANSFORMERS), experts=16, experts_per_token=4),
     "deepseek": Shape(_DEEPSEEK_SIDES, global_batch=2, extra_flags=_DEEPSEEK),
     "overlap": Shape(
         tuple(_LINEARS),

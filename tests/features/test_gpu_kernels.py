@@ -16,6 +16,7 @@ from megatron_ext.features.gpu_kernels import flex, varlen, wgrad
 from megatron_ext.kernels.causal import Scoring
 from megatron_ext.kernels.context_parallel import as_index, balanced_positions
 from megatron_ext.kernels.documents import attend_within_documents
+from megatron_ext.kernels.loss import as_masked_sum
 from tests.gpu_check import kernels
 from tests.harness.cuda_operators import cuda_operators
 from tests.harness.matrix import CP, PP, SHARDED, SP
@@ -196,3 +197,50 @@ def test_a_kernel_that_is_wrong_on_one_rank_is_used_by_none(te_ranks, corpus):
 def test_grouped_gemm_says_what_it_lacks(corpus, capsys):
     train(EXPERTS, f"--moe-grouped-gemm --train-iters 1 --data-path {corpus}")
     assert "--moe-grouped-gemm needs a GPU" in capsys.readouterr().err
+
+
+def micro_batch_on_meta_tensors(flags):
+    """Returns the operators of one more micro-batch. Only the documents have values."""
+    from megatron.core.utils import unwrap_model
+    from megatron.training.callbacks import Callback
+
+    calls = Calls()
+
+    class OneMore(Callback):
+        def on_train_end(self, context):
+            gpt = unwrap_model(context.model[0]).to("meta")
+            for parameter in gpt.parameters():
+                parameter.main_grad = torch.empty_like(parameter, dtype=torch.float32)
+            frequencies = gpt.rotary_pos_emb(32).to("meta")
+            gpt.rotary_pos_emb.forward = lambda *_, **__: frequencies
+            tokens = torch.empty(2, 32, dtype=torch.long, device="meta")
+            documents, mask = torch.arange(33).expand(2, -1) // 9, tokens.float()
+            with calls, as_masked_sum():
+                losses = gpt(tokens, tokens, documents, labels=tokens, loss_mask=mask)
+                (losses * mask).sum().backward()
+
+    train(flags, "--train-iters 1 --eval-iters 0", callbacks=[OneMore()])
+    return calls.names
+
+
+def test_a_micro_batch_never_waits_for_the_device(te_ranks, corpus):
+    """A meta tensor has no values, so any wait would raise."""
+    flags = f"{LLAMA} --transformer-impl torch --bf16 --reset-attention-mask --data-path {corpus}"
+    names = te_ranks.run(1, micro_batch_on_meta_tensors, flags)[0]
+    assert len([name for name in names if "attention_forward" in name]) == 4
+
+
+def reads_of_the_device(flags):
+    from megatron_ext.training import batches
+
+    with mock.patch.object(batches, "document_ids", wraps=batches.document_ids) as reads:
+        return train(flags).losses, reads.call_count
+
+
+def test_only_the_rank_that_has_the_sample_looks_for_its_documents(te_ranks, corpus):
+    flags = f"{LLAMA} {SP} --transformer-impl torch --reset-attention-mask --data-path {corpus}"
+    flags += " --train-iters 1 --eval-iters 0"
+    (losses, first), (_, second) = te_ranks.run(2, reads_of_the_device, flags)
+    assert (first, second) == (4, 0)
+    (plain, _), (_, second) = te_ranks.run(2, reads_of_the_device, f"{flags} --no-gpu-kernels")
+    assert plain == losses and second == 4

@@ -62,3 +62,29 @@ def test_the_whole_logits_never_exist_and_a_masked_sum_takes_three_products():
         linear_cross_entropy(hidden, weight, labels, torch.ones(160))[0].mean().backward()
     assert watch.largest < 160 * 50 / 8
     assert watch.products == 3 * loss._MOST_TILES
+
+
+@given(st.integers(1, 100), st.floats(0, 1), st.booleans())
+def test_a_masked_sum_needs_no_masked_rows_and_no_wait(tokens, share, is_cuda):
+    hidden, weight, labels = inputs(tokens, 30)
+    mask = (torch.rand(tokens) < share).float()
+    with loss.as_masked_sum(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loss.devices, "is_cuda", lambda device: is_cuda)
+        losses, _ = linear_cross_entropy(hidden, weight, labels, mask)
+    computed = tokens if is_cuda else min(tokens, int(mask.sum()) + 32)
+    assert losses.count_nonzero() <= computed
+    expected = F.cross_entropy(hidden @ weight.T, labels, reduction="none")
+    torch.testing.assert_close(losses * mask, expected * mask)
+    torch.testing.assert_close(
+        torch.autograd.grad(losses, (hidden, weight), mask * 0.37),
+        torch.autograd.grad(expected, (hidden, weight), mask * 0.37),
+    )
+
+
+def test_a_gpu_that_was_promised_a_masked_sum_gives_no_wrong_gradient(monkeypatch):
+    hidden, weight, labels = inputs(20, 30)
+    monkeypatch.setattr(loss.devices, "is_cuda", lambda device: True)
+    with loss.as_masked_sum():
+        losses, _ = linear_cross_entropy(hidden, weight, labels, torch.ones(20))
+    losses.square().sum().backward()
+    assert hidden.grad.isnan().all()

@@ -109,7 +109,7 @@ def test_device_cpu_runs_a_gpu_command_and_lists_what_it_swapped(corpus, capsys)
         ("--mock-data --device cuda", "torch finds no GPU"),
         ("--mock-data --distributed-backend nccl", "--distributed-backend nccl needs a GPU"),
         ("--mock-data --transformer-impl transformer_engine", "pass --device cpu"),
-        ("--mock-data --fp8-format hybrid", "needs a GPU with Transformer Engine"),
+        ("--mock-data --fp8-format hybrid", "needs a GPU, and torch finds none"),
     ],
 )
 def test_a_mistake_gets_one_short_error(flags, message, refusal):
