@@ -4,6 +4,7 @@ Only the first of them reads the batch. The others get it on the device, behind 
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -14,7 +15,7 @@ from megatron_ext.training.run import Run
 
 class HostGroup(Callback):
     def __init__(self, run: Run) -> None:
-        self.group = None
+        self.group: Any = None
         run.reader = replace(run.reader, host_group=lambda: self.group)
 
     def on_data_init_start(self, context: CallbackContext) -> None:
