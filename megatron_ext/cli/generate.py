@@ -4,11 +4,10 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from typing import Any, TextIO
 
-import torch
 import torch.distributed as dist
 
 from megatron_ext.arguments.command import Command
@@ -51,15 +50,13 @@ def main(argv: list[str]) -> None:
         as_text = not (
             options.prompts_file or options.json or options.output or decoding.n_best > 1
         )
-        torch.manual_seed(decoding.seed)
         start, tokens = time.perf_counter(), 0
-        for first in range(0, len(prompts), options.batch_size):
-            batch = slice(first, first + options.batch_size)
-            for prompt, best in zip(prompts[batch], generator(encoded[batch]), strict=True):
-                tokens += sum(len(each.tokens) for each in best)
-                if speaks:
-                    line = best[0].text if as_text else _as_json(prompt, best)
-                    print(line, file=stream, flush=True)
+        results = stack.enter_context(closing(generator.stream(encoded, options.batch_size)))
+        for prompt, best in zip(prompts, results, strict=True):
+            tokens += sum(len(each.tokens) for each in best)
+            if speaks:
+                line = best[0].text if as_text else _as_json(prompt, best)
+                print(line, file=stream, flush=True)
         if speaks:
             print(_pace(generator, tokens, time.perf_counter() - start), file=sys.stderr)
 

@@ -6,6 +6,8 @@ run its branches on a CPU or on meta tensors.
 
 import ctypes
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -32,6 +34,19 @@ def cudnn_attends(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
     """Whether torch would give their causal attention to cuDNN."""
     cudnn = torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
     return query.is_cuda and torch._fused_sdp_choice(query, key, value, is_causal=True) == cudnn
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed torch's own generator for `device`. Afterwards it is as it was."""
+    is_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
 
 
 def gpu_count() -> int:

@@ -1,6 +1,8 @@
 """From prompts' tokens to their continuations' text."""
 
 import dataclasses
+import itertools
+from collections import abc, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,12 +11,18 @@ from typing import Literal
 import torch
 
 from megatron_ext.chat.template import end_tokens
+from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
-from megatron_ext.inference.cache import Stepper, stepping
+from megatron_ext.inference.decoding.beams import Hypothesis, search
+from megatron_ext.inference.decoding.cache import Stepper, stepping
+from megatron_ext.inference.decoding.engine import Engine
+from megatron_ext.inference.decoding.requests import Request
+from megatron_ext.inference.decoding.speculation import Tally, speculate
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
-from megatron_ext.inference.search import Hypothesis, search
-from megatron_ext.inference.speculation import Tally, speculate
+
+# Odd and large, so that runs whose seeds are close share no stream of random numbers.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
@@ -37,24 +45,51 @@ class Generator:
         self.tally = Tally()
         self.ends = end_tokens(model.tokenizer)
         self.lead = model.encode("0", "a digit")
+        self.stops = self._has_stop_string if options.stop else None
+        self.seeds = (each % 2**64 for each in itertools.count(options.seed, _SEED_STRIDE))
+        """One for each continuation. They go on from call to call, so no call repeats another."""
 
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[list[int]]) -> list[list[Continuation]]:
-        # A batch shares its limit, and padding would move the borders of retrieved chunks.
-        batches: dict[tuple[int, int], list[int]] = {}
-        for number, prompt in enumerate(prompts):
-            limit = min(self.options.max_new_tokens, self.model.max_length + 1 - len(prompt))
-            is_alone = self.model.retriever or self.options.speculative or not self.model.has_cache
-            batches.setdefault((limit, number if is_alone else 0), []).append(number)
-        found: dict[int, list[Hypothesis]] = {}
+    def __call__(
+        self,
+        prompts: Sequence[list[int]],
+        batch_size: int | None = None,
+        limits: Sequence[int] | None = None,
+    ) -> list[list[Continuation]]:
+        """The `n_best` continuations of each prompt.
+
+        `batch_size` prompts run at once, by default all. `limits` replaces `max_new_tokens`.
+        """
+        return list(self.stream(prompts, batch_size, limits))
+
+    def stream(
+        self,
+        prompts: Sequence[list[int]],
+        batch_size: int | None = None,
+        limits: Sequence[int] | None = None,
+    ) -> abc.Generator[list[Continuation]]:
+        """Each result, once those before it are done. The model is busy until the last."""
+        if not prompts:
+            return
+        options = self.options
+        requests: deque[Request] = deque()
+        limits = limits or [options.max_new_tokens] * len(prompts)
+        for prompt, limit in zip(prompts, limits, strict=True):
+            room = self.model.max_length + 1 - len(prompt)
+            seeds = list(itertools.islice(self.seeds, options.n_best))
+            requests.append(Request(prompt, min(limit, room), seeds))
+        batch_size = min(batch_size or len(prompts), len(prompts))
+        if self.model.retriever or not self.model.has_cache:
+            batch_size = 1  # Such a model takes no padding, and has no slots.
         with self._decoding() as stepper:
-            for (limit, _), numbers in batches.items():
-                results = self._continue(stepper, [prompts[n] for n in numbers], limit)
-                found.update(zip(numbers, results, strict=True))
-        return [
-            [self._as_text(prompt, hypothesis) for hypothesis in found[number]]
-            for number, prompt in enumerate(prompts)
-        ]
+            results: Iterator[list[Hypothesis]]
+            if stepper and options.speculative:
+                results = (self._speculated(stepper, request) for request in requests)
+            elif options.num_beams > 1:
+                results = self._searched(stepper, requests, batch_size)
+            else:
+                results = self._batched(stepper, requests, batch_size)
+            for prompt, found in zip(prompts, results, strict=True):
+                yield [self._as_text(prompt, hypothesis) for hypothesis in found]
 
     @contextmanager
     def _decoding(self) -> Iterator[Stepper | None]:
@@ -68,15 +103,38 @@ class Generator:
                 else None
             )
 
-    def _continue(
-        self, stepper: Stepper | None, prompts: list[list[int]], limit: int
-    ) -> list[list[Hypothesis]]:
-        stops = self._has_stop_string if self.options.stop else None
-        if stepper and self.options.speculative:
-            tokens = speculate(self.model, stepper, prompts[0], limit, self.ends, stops, self.tally)
-            return [[Hypothesis(tokens)]]
-        options = dataclasses.replace(self.options, max_new_tokens=limit)
-        return search(self.model, stepper, prompts, options, self.ends, stops)
+    def _batched(
+        self, stepper: Stepper | None, requests: deque[Request], batch_size: int
+    ) -> Iterator[list[Hypothesis]]:
+        size = batch_size * self.options.n_best
+        engine = Engine(self.model, stepper, self.options, self.ends, self.stops, size)
+        for request in requests:
+            engine.add(request)
+        while requests:
+            request = requests.popleft()
+            while not request.is_finished:
+                engine.step()
+            yield [Hypothesis(row.tokens) for row in request.rows]
+
+    def _searched(
+        self, stepper: Stepper | None, requests: deque[Request], batch_size: int
+    ) -> Iterator[list[Hypothesis]]:
+        # A batch of beams shares its limit, and its random numbers.
+        size = 1 if self.options.samples else batch_size
+        for limit, alike in itertools.groupby(requests, lambda request: request.limit):
+            options = dataclasses.replace(self.options, max_new_tokens=limit)
+            for batch in itertools.batched(alike, size):
+                prompts = [request.prompt for request in batch]
+                with devices.seeded(self.model.device, batch[0].seeds[0]):
+                    found = search(self.model, stepper, prompts, options, self.ends, self.stops)
+                yield from found
+
+    @torch.no_grad()
+    def _speculated(self, stepper: Stepper, request: Request) -> list[Hypothesis]:
+        tokens = speculate(
+            self.model, stepper, request.prompt, request.limit, self.ends, self.stops, self.tally
+        )
+        return [Hypothesis(tokens)]
 
     def _has_stop_string(self, tokens: list[int]) -> bool:
         assert self.options.stop

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.inference.decode_layer import linear
+from megatron_ext.inference.decoding.products import Linear, linear
 from megatron_ext.job.start import Job
 from megatron_ext.kernels.attention import FusedAttention
 
@@ -106,7 +106,7 @@ class LanguageModel:
         context = self.retriever(tokens, before) if self.retriever else None
         return self.gpt.decoder(embedded, None, context=context, rotary_pos_emb=rotary)
 
-    def project(self, hidden: Tensor, head: Any = None) -> Tensor:
+    def project(self, hidden: Tensor, head: Any = None, multiply: Linear = linear) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""
         gpt = self.gpt
         if self.is_custom:
@@ -115,7 +115,7 @@ class LanguageModel:
             weight = gpt.shared_embedding_or_output_weight()
         else:
             weight = (head or gpt.output_layer).weight
-        share = gpt._scale_logits(linear(hidden, weight))
+        share = gpt._scale_logits(multiply(hidden, weight, None))
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
         return self._checked(logits[..., : self.vocabulary].float())
 

@@ -57,7 +57,7 @@ class PromptOptions(Options):
     """Print the result for --prompt as JSONL too."""
 
     batch_size: int = option(8, above=0)
-    """The prompts that are continued together."""
+    """The prompts that are continued together. When one ends, the next takes its place."""
 
     chat: bool = False
     """Send each prompt as a user's message, through the tokenizer's chat template."""

@@ -4,7 +4,8 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ PROMPTS = [
 ]
 # A name, the number of prompts, and the number of beams.
 CASES = [("greedy, 1 prompt", 1, 1), ("greedy, 8 prompts", 8, 1), ("4 beams, 1 prompt", 1, 4)]
+
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = Path(__file__).with_name("questions.txt").read_text().splitlines()
 
 Side = Callable[[], list[list[int]]]
 
@@ -64,21 +68,101 @@ def transformers_side(name: str, device: torch.device, prompts: list[str], **opt
     return lambda: model.generate(**inputs, **options)[:, inputs.input_ids.shape[1] :].tolist()
 
 
-def beside_transformers(name: str, tokens: int, rounds: int) -> None:
+@contextmanager
+def imported(name: str) -> Iterator[Any]:
     from megatron_ext.inference.loading import open_checkpoint
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "checkpoint")
-        cli.main(["import-hf", name, str(folder)])
+        ignored = ["--ignore-config-keys", "transformers.js_config"] if name == INSTRUCT else []
+        cli.main(["import-hf", name, str(folder), *ignored])
         with open_checkpoint(folder, "--transformer-impl", "torch") as model:
-            print(f"\n{name}\n\n| case | ours, tokens/s | transformers | ratio | same tokens |")
-            print("| --- " * 5 + "|")
-            for case, count, beams in CASES:
-                options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "num_beams": beams}
-                ours, _ = our_side(model, PROMPTS[:count], **options)
-                theirs = transformers_side(name, model.device, PROMPTS[:count], **options)
-                (fast, slow), same = race([ours, theirs], rounds)
-                print(f"| {case} | {fast:.1f} | {slow:.1f} | {fast / slow:.2f}x | {same} |")
+            yield model
+
+
+def beside_transformers(name: str, tokens: int, rounds: int) -> None:
+    with imported(name) as model:
+        print(f"\n{name}\n\n| case | ours, tokens/s | transformers | ratio | same tokens |")
+        print("| --- " * 5 + "|")
+        for case, count, beams in CASES:
+            options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "num_beams": beams}
+            ours, _ = our_side(model, PROMPTS[:count], **options)
+            theirs = transformers_side(name, model.device, PROMPTS[:count], **options)
+            (fast, slow), same = race([ours, theirs], rounds)
+            print(f"| {case} | {fast:.1f} | {slow:.1f} | {fast / slow:.2f}x | {same} |")
+
+
+def transformers_answers(
+    model: Any, tokenizer: Any, prompts: list[list[int]], limits: list[int]
+) -> list[list[int]]:
+    """One batch. It stops as soon as each row has reached its end token or its own limit."""
+    inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(model.device)
+    width = inputs.input_ids.shape[1]
+    ends = width + torch.tensor(limits, device=model.device)
+    rows = model.generate(
+        **inputs,
+        do_sample=False,
+        max_new_tokens=max(limits),
+        stopping_criteria=[lambda ids, *_, **__: ids.shape[1] >= ends],
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    answers = []
+    for row, limit in zip(rows[:, width:].tolist(), limits, strict=True):
+        answer = row[:limit]
+        if tokenizer.eos_token_id in answer:
+            answer = answer[: answer.index(tokenizer.eos_token_id) + 1]
+        answers.append(answer)
+    return answers
+
+
+def varying_answers(name: str, most: int, batch_sizes: list[int], cpu_time: bool) -> None:
+    """64 questions. Each side runs once for each batch size, after a short warm-up."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from megatron_ext.inference.generation import Generator
+    from megatron_ext.inference.options import DecodingOptions
+
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.chat_template:
+        chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        limits = [most] * len(prompts)
+    else:  # A base model hardly ever stops, so each prompt draws its own limit.
+        prompts = tokenizer(QUESTIONS)["input_ids"]
+        random = torch.Generator().manual_seed(0)
+        limits = torch.randint(1, most + 1, (len(prompts),), generator=random).tolist()
+    clock = time.process_time if cpu_time else time.perf_counter
+
+    with imported(name) as model:
+        reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(model.device)
+
+        def ours(size: int, limits: list[int]) -> list[list[int]]:
+            found = Generator(model, DecodingOptions())(prompts[: len(limits)], size, limits)
+            return [best[0].tokens for best in found]
+
+        def theirs(size: int, limits: list[int]) -> list[list[int]]:
+            answers = []
+            for first in range(0, len(limits), size):
+                batch = slice(first, min(first + size, len(limits)))
+                answers += transformers_answers(reference, tokenizer, prompts[batch], limits[batch])
+            return answers
+
+        print(f"\n{name}, {len(prompts)} prompts; threads: {torch.get_num_threads()}\n")
+        print("| batch size | ours, tokens/s | transformers | ratio |\n" + "| --- " * 4 + "|")
+        for size in batch_sizes:
+            rates = []
+            outputs = []
+            for side in (ours, theirs):
+                side(size, [2, 3])
+                start = clock()
+                outputs.append(side(size, limits))
+                rates.append(sum(map(len, outputs[-1])) / (clock() - start))
+            fast, slow = rates
+            print(f"| {size} | {fast:.1f} | {slow:.1f} | {fast / slow:.2f}x |", flush=True)
+            assert outputs[0] == outputs[1], "the sides gave different tokens"
+    lengths = sorted(map(len, outputs[0]))
+    print(f"\nThe same tokens, {statistics.fmean(lengths):.0f} in the mean answer: {lengths}")
 
 
 def speculation(folder: str, tokens: int, rounds: int) -> None:
@@ -100,8 +184,16 @@ def main() -> None:
     parser.add_argument("--speculative", metavar="DIR", help="a checkpoint with MTP depths")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens for each prompt")
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each side")
+    parser.add_argument(
+        "--varying", nargs="*", default=[], metavar="MODEL", help=f"such as {INSTRUCT}"
+    )
+    parser.add_argument("--most-tokens", type=int, default=128, help="the limit in --varying")
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[64, 8], help="in --varying")
+    parser.add_argument("--cpu-time", action="store_true", help="in --varying, on a busy machine")
     options = parser.parse_args()
     import_megatron()
+    for name in options.varying:
+        varying_answers(name, options.most_tokens, options.batch_sizes, options.cpu_time)
     for name in options.models:
         beside_transformers(name, options.tokens, options.rounds)
     if options.speculative:

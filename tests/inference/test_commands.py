@@ -52,9 +52,6 @@ def expected_tokens(original, prompt, **options):
     model, tokenizer, _ = original
     ids = torch.tensor([tokenizer.encode(prompt)])
     options |= {"max_new_tokens": 10, "pad_token_id": 0}
-    # Sampling draws a number for each id, and ours have one more, for padding.
-    widen = [lambda _, scores: torch.nn.functional.pad(scores, (0, 1), value=-torch.inf)]
-    options["logits_processor"] = widen if options.get("do_sample") else None
     rows = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, ids.shape[1] :]
     ends = model.generation_config.eos_token_id
     return [
@@ -72,7 +69,7 @@ def test_each_strategy_gives_transformers_tokens(original):
         {"num_beams": 4, "n_best": 3},
         {"num_beams": 4, "n_best": 3, "length_penalty": -1.0},
     ]
-    samplings = [{"temperature": 3.0}, {"top_k": 3}, {"top_p": 0.5}, {"top_k": 3, "n_best": 2}]
+    samplings = [{"temperature": 3.0}, {"top_k": 3}, {"top_p": 0.5}, {"top_k": 9, "top_p": 0.8}]
     results = []
     with open_checkpoint(original[2]) as model:
         for options in searches + samplings:
@@ -83,8 +80,7 @@ def test_each_strategy_gives_transformers_tokens(original):
                 theirs, prompts = {"do_sample": True, "top_k": 0} | theirs, PROMPTS[1:2]
             torch.manual_seed(0)
             expected = [expected_tokens(original, prompt, **theirs) for prompt in prompts]
-            torch.manual_seed(0)
-            generator = Generator(model, DecodingOptions(max_new_tokens=10, **options))
+            generator = Generator(model, DecodingOptions(max_new_tokens=10, seed=0, **options))
             found = generator([model.encode(prompt, "") for prompt in prompts])
             assert [[each.tokens for each in best] for best in found] == expected, options
             results.append(expected)

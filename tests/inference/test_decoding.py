@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megatron_ext.inference import speculation
-from megatron_ext.inference.cache import Cache, stepping
+from megatron_ext.inference.decoding import speculation
+from megatron_ext.inference.decoding.cache import Cache, stepping
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.options import DecodingOptions

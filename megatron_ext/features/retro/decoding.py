@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ext.features.retro.attention import ChunkedCrossAttention
-from megatron_ext.inference.cache import Stepper
+from megatron_ext.inference.decoding.cache import Stepper
 from megatron_ext.inference.model import LanguageModel
 
 

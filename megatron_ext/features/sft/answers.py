@@ -1,6 +1,5 @@
 """`--predict-with-generate`: ROUGE on generated answers, at each validation."""
 
-import itertools
 import statistics
 from collections.abc import Iterator
 
@@ -44,7 +43,6 @@ class AnswerScores(Callback):
             words = [token for token in tokens if token not in generate.ends]
             return generate.model.tokenizer.detokenize(words, skip_special_tokens=True)
 
-        for batch in itertools.batched(self.examples, _BATCH):
-            prompts, answers = zip(*(each.last_exchange() for each in batch), strict=True)
-            for (found,), answer in zip(generate(prompts), answers, strict=True):
-                yield rouge(text(found.tokens), text(answer))
+        prompts, answers = zip(*(each.last_exchange() for each in self.examples), strict=True)
+        for (found,), answer in zip(generate(prompts, _BATCH), answers, strict=True):
+            yield rouge(text(found.tokens), text(answer))

@@ -1,7 +1,8 @@
 """Decoding with a key-value cache.
 
 Upstream's static cache keeps keys unrotated, rotates them all again at every step, and knows no
-padding. This one takes the place of the core attention, where keys are final.
+padding. This one takes the place of the core attention, where keys are final. A `Cache` holds
+rows that advance in step, as beams do. `Slots` holds rows that come and go.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,9 @@ import torch
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor, nn
 
-from megatron_ext.inference.decode_layer import decoding_forward
+from megatron_ext.inference.decoding.layer import decoding_forward
+from megatron_ext.inference.decoding.products import PackedLinear
+from megatron_ext.inference.decoding.slots import Slots
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import causal_attention
 from megatron_ext.kernels.sdpa import sdpa, without_cudnn
@@ -37,6 +40,17 @@ class Cache:
             stored[:, :, self.length : end] = tensor
         return [stored[:, :, :end] for stored in self.layers[layer]]
 
+    def repeated(self, times: int) -> "Cache":
+        """A copy that has each row `times` times."""
+        copy = Cache(self.capacity)
+        for layer, pair in self.layers.items():
+            held = (stored[:, :, : self.length] for stored in pair)
+            copy.extended(layer, *(tensor.repeat_interleave(times, dim=0) for tensor in held))
+        copy.length = self.length
+        if self.padding is not None:
+            copy.padding = self.padding.repeat_interleave(times)
+        return copy
+
     def reorder(self, parents: Tensor) -> None:
         """Make each row continue what another held."""
         moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
@@ -48,6 +62,18 @@ class Stepper:
     """Tells a model's layers which cache the next forward pass continues."""
 
     cache: Cache
+
+    def __init__(self, device: torch.device) -> None:
+        self.linear = PackedLinear(device)
+        self.slots: Slots | None = None
+
+    @contextmanager
+    def filling(self, slots: Slots) -> Iterator[None]:
+        self.slots = slots
+        try:
+            yield
+        finally:
+            self.slots = None
 
     @contextmanager
     def continuing(self, cache: Cache, count: int) -> Iterator[None]:
@@ -76,6 +102,8 @@ class _CachedAttention(nn.Module):
         self.stepper = stepper
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        if slots := self.stepper.slots:
+            return slots.attend(self, query[:, 0], key[:, 0], value[:, 0], self.scoring)[:, None]
         cache, scoring = self.stepper.cache, self.scoring
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         key, value = cache.extended(self, key, value)
@@ -99,7 +127,7 @@ class _CachedAttention(nn.Module):
 
 
 class _ShiftedRotary(nn.Module):
-    """The angles from where the cache ends. Padding shifts a whole row, which RoPE cannot see."""
+    """The angles of the new tokens. Padding shifts a whole row, which RoPE cannot see."""
 
     def __init__(self, rotary: Any, stepper: Stepper) -> None:
         super().__init__()
@@ -108,18 +136,27 @@ class _ShiftedRotary(nn.Module):
         self.get_rotary_seq_len = rotary.get_rotary_seq_len
 
     def forward(self, count: int, **options: Any) -> Any:
-        cache = self.stepper.cache
-        table = self.rotary(cache.capacity, **options)
-        rows = slice(cache.length, cache.length + count)
+        rows: Tensor | slice
+        if slots := self.stepper.slots:
+            table = self.rotary(slots.capacity, **options)
+            rows = slots.positions
+        else:
+            cache = self.stepper.cache
+            table = self.rotary(cache.capacity, **options)
+            rows = slice(cache.length, cache.length + count)
         return (table[0][rows], table[1]) if isinstance(table, tuple) else table[rows]
 
 
 @contextmanager
 def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]:
-    """Inside, each forward pass of `gpt` takes only the tokens that are new."""
-    stepper = Stepper()
+    """Inside, each forward pass of `gpt` takes only the tokens that are new.
+
+    The weights must not change until the block ends.
+    """
+    device = next(gpt.parameters()).device
+    stepper = Stepper(device)
     stand_ins = {FusedAttention: _CachedAttention, **stand_ins}
-    with ExitStack() as undo, without_cudnn(next(gpt.parameters()).device):
+    with ExitStack() as undo, without_cudnn(device):
         for owner in list(gpt.modules()):
             for name, child in list(owner.named_children()):
                 kind = _ShiftedRotary if name == "rotary_pos_emb" else stand_ins.get(type(child))
@@ -128,7 +165,7 @@ def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]
                     setattr(owner, name, kind(child, stepper))
         for layer in gpt.modules():
             if isinstance(layer, TransformerLayer) and _is_cached(layer):
-                layer.forward = decoding_forward(layer)
+                layer.forward = decoding_forward(layer, stepper.linear)
                 undo.callback(delattr, layer, "forward")
         yield stepper
 

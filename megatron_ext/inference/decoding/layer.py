@@ -17,7 +17,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
-from megatron_ext.compat import devices
+from megatron_ext.inference.decoding.products import Linear
 from megatron_ext.kernels.norms import LayerNorm, RMSNorm
 
 Step = Callable[[Tensor], Tensor]
@@ -29,16 +29,6 @@ _UNUSUAL_MLP = (
     "activation_func_tanh_clamp_scale",
     "glu_linear_offset",
 )
-_FEW_ROWS = 32
-
-
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = inputs.numel() // inputs.shape[-1]
-    if devices.is_cuda(inputs.device) or not 1 < rows <= _FEW_ROWS:
-        return F.linear(inputs, weight, bias)
-    # For a few rows, a CPU's BLAS is faster with the large matrix on the left.
-    output = (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return output if bias is None else output.add_(bias)
 
 
 def _with_bias(module: Any) -> Callable[..., Tensor]:
@@ -49,10 +39,12 @@ def _with_bias(module: Any) -> Callable[..., Tensor]:
     return run
 
 
-def _linear(module: Any) -> Step:
+def _linear(module: Any, linear: Linear) -> Step:
     is_plain = type(module) in (ColumnParallelLinear, RowParallelLinear)
     if is_plain and module.tp_group.size() == 1 and not module._forward_hooks:  # Such as LoRA's.
-        return functools.partial(linear, weight=module.weight, bias=module.bias)
+        weight = module.weight
+        bias = module.bias
+        return lambda hidden: linear(hidden, weight, bias)
     return _with_bias(module)
 
 
@@ -77,12 +69,12 @@ def _is_usual(module: Any, kind: type, unusual: tuple[str, ...]) -> bool:
     return type(module) is kind and not any(is_set)
 
 
-def _mlp(module: Any) -> Step:
+def _mlp(module: Any, linear: Linear) -> Step:
     if not _is_usual(module, MLP, _UNUSUAL_MLP):
         return _with_bias(module)
     config = module.config
-    up = _linear(module.linear_fc1)
-    down = _linear(module.linear_fc2)
+    up = _linear(module.linear_fc1, linear)
+    down = _linear(module.linear_fc2, linear)
     activation = module.activation_func
     if activation is F.gelu and config.bias_activation_fusion:  # What upstream's fusion computes.
         activation = functools.partial(F.gelu, approximate="tanh")
@@ -112,14 +104,14 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(heads * cos, heads.roll(width // 2, dims=-1), sin)
 
 
-def _attention(module: Any) -> Callable[[Tensor, Tensor | None], Tensor]:
+def _attention(module: Any, linear: Linear) -> Callable[[Tensor, Tensor | None], Tensor]:
     config = module.config
     is_usual = _is_usual(module, SelfAttention, _UNUSUAL_ATTENTION)
     if not is_usual or config.num_query_groups < module.world_size:
         run = _with_bias(module)
         return lambda hidden, angles: run(hidden, None, rotary_pos_emb=angles)
-    qkv = _linear(module.linear_qkv)
-    out = _linear(module.linear_proj)
+    qkv = _linear(module.linear_qkv, linear)
+    out = _linear(module.linear_proj, linear)
     core = module.core_attention.forward
     scale = module._yarn_concentration_factor
     groups = module.num_query_groups_per_partition
@@ -146,14 +138,14 @@ def _attention(module: Any) -> Callable[[Tensor, Tensor | None], Tensor]:
     return attend
 
 
-def decoding_forward(layer: TransformerLayer) -> Callable[..., tuple[Tensor, Any]]:
+def decoding_forward(layer: TransformerLayer, linear: Linear) -> Callable[..., tuple[Tensor, Any]]:
     """What replaces `layer.forward` while decoding. Its core attention must take no mask."""
     if layer.config.fp32_residual_connection or not isinstance(layer.cross_attention, IdentityOp):
         return layer.forward
     first_norm = _norm(layer.input_layernorm)
     second_norm = _norm(layer.pre_mlp_layernorm)
-    attention = _attention(layer.self_attention)
-    mlp = _mlp(layer.mlp)
+    attention = _attention(layer.self_attention, linear)
+    mlp = _mlp(layer.mlp, linear)
 
     def forward(
         hidden_states: Tensor,

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_ext.inference.cache import Cache, Stepper
+from megatron_ext.inference.decoding.cache import Cache, Stepper
+from megatron_ext.inference.decoding.requests import StopCheck
 from megatron_ext.inference.model import LanguageModel
-from megatron_ext.inference.search import StopCheck
 
 
 @dataclass
@@ -43,7 +43,8 @@ class _Drafter:
             start = cache.length
             self.states[index + 1, start:end] = self._run(index, cache, known[start + index + 1 :])
             head = gpt.mtp_heads[index] if hasattr(gpt, "mtp_heads") else None
-            known += best_tokens(self.model, self.states[index + 1, end - 1 : end], head)
+            last = self.states[index + 1, end - 1 : end]
+            known += best_tokens(self.model, self.stepper, last, head)
             cache.length = max(0, end - index)  # The rest was computed from drafts.
         return known[len(tokens) :]
 
@@ -62,8 +63,11 @@ class _Drafter:
             )
 
 
-def best_tokens(model: LanguageModel, hidden: Tensor, head: torch.nn.Module | None) -> list[int]:
-    return model.project(hidden, head)[:, 0, : model.tokenizer.vocab_size].argmax(dim=1).tolist()
+def best_tokens(
+    model: LanguageModel, stepper: Stepper, hidden: Tensor, head: torch.nn.Module | None
+) -> list[int]:
+    logits = model.project(hidden, head, stepper.linear)
+    return logits[:, 0, : model.tokenizer.vocab_size].argmax(dim=1).tolist()
 
 
 def speculate(
@@ -86,7 +90,7 @@ def speculate(
         with stepper.continuing(cache, len(inputs)):
             hidden = model.hidden(torch.tensor([inputs]))  # MTP models have no learned positions.
         drafter.states[0, start : cache.length] = hidden
-        chosen = best_tokens(model, hidden[-1 - len(drafts) :], None)
+        chosen = best_tokens(model, stepper, hidden[-1 - len(drafts) :], None)
         agreed = 0
         while agreed < len(drafts) and drafts[agreed] == chosen[agreed]:
             agreed += 1

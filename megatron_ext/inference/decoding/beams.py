@@ -1,10 +1,10 @@
-"""Greedy decoding, sampling and beam search: transformers' own, driving a Megatron model.
+"""Beam search: transformers' own, driving a Megatron model.
 
 An adapter makes the model look like one of transformers', so each decoding option means exactly
 what it means there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,11 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from megatron_ext.inference.cache import Cache, Stepper
+from megatron_ext.inference.decoding.cache import Cache, Stepper
+from megatron_ext.inference.decoding.products import linear
+from megatron_ext.inference.decoding.requests import StopCheck
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
-
-StopCheck = Callable[[list[int]], bool]
-"""Whether a continuation, given as its tokens, has reached a stop string."""
 
 
 @dataclass(frozen=True)
@@ -60,19 +59,27 @@ class _GenerationAdapter(PreTrainedModel, GenerationMixin):
             hidden = self._step(self.stepper, input_ids)
         else:  # A row that has ended is filled with padding, which the embedding lacks.
             hidden = model.hidden(input_ids.clamp(max=self.pad - 1))
-        logits = model.project(hidden[-1:]).transpose(0, 1)[..., : self.pad]
+        multiply = self.stepper.linear if self.stepper else linear
+        logits = model.project(hidden[-1:], multiply=multiply).transpose(0, 1)[..., : self.pad]
         return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
 
     def _step(self, stepper: Stepper, input_ids: Tensor) -> Tensor:
+        """The hidden state of each beam's last token."""
+        if self.kv_cache.length == 0:  # A prompt's beams are still the same, so one is computed.
+            prompts = input_ids[:: self.beams]
+            padding = (prompts == self.pad).sum(dim=1)
+            self.kv_cache.padding = padding if padding.any() else None
+            hidden = self._extend(stepper, prompts)[-1:].repeat_interleave(self.beams, dim=1)
+            self.kv_cache = self.kv_cache.repeated(self.beams)
+        else:
+            self.kv_cache.reorder(self._parents(input_ids))
+            hidden = self._extend(stepper, input_ids)
+        self.previous = input_ids.clone()
+        return hidden
+
+    def _extend(self, stepper: Stepper, input_ids: Tensor) -> Tensor:
         """The hidden states of the tokens that the cache does not have yet."""
         cache = self.kv_cache
-        if cache.length == 0:
-            padding = (input_ids == self.pad).sum(dim=1)
-            cache.padding = padding if padding.any() else None
-        elif self.beams > 1:
-            cache.reorder(self._parents(input_ids))
-        if self.beams > 1:
-            self.previous = input_ids.clone()
         # Padding is masked, but it must still be an id that the embedding has.
         tokens = input_ids.clamp(max=self.pad - 1)
         before, new = tokens.tensor_split([cache.length], dim=1)
@@ -119,9 +126,9 @@ def search(
         generation_config=_generation_config(options, end_tokens, pad),
         stopping_criteria=[has_stopped] if stops else None,
     )
-    scores = result.get("sequences_scores", [None] * len(result.sequences))
+    scores = result.sequences_scores.tolist()
     found = [
-        Hypothesis(tokens, None if score is None else float(score))
+        Hypothesis(tokens, score)
         for tokens, score in zip(new_tokens(result.sequences), scores, strict=True)
     ]
     return [found[first : first + options.n_best] for first in range(0, len(found), options.n_best)]
@@ -133,14 +140,13 @@ def _generation_config(options: DecodingOptions, ends: list[int], pad: int) -> G
         settings["temperature"] = options.temperature or 1.0
         settings["top_p"] = options.top_p or 1.0
         settings["top_k"] = options.top_k or 0  # transformers' default would be 50.
-    if options.num_beams > 1:
-        settings["length_penalty"] = options.length_penalty
-        settings["output_scores"] = True
     return GenerationConfig(
         max_new_tokens=options.max_new_tokens,
         min_new_tokens=options.min_new_tokens or None,
         do_sample=options.samples,
         num_beams=options.num_beams,
+        length_penalty=options.length_penalty,
+        output_scores=True,
         num_return_sequences=options.n_best,
         repetition_penalty=options.repetition_penalty,
         no_repeat_ngram_size=options.no_repeat_ngram_size,

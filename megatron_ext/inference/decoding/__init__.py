@@ -1,0 +1,1 @@
+"""How new tokens are computed and chosen."""

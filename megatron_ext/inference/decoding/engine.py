@@ -1,0 +1,155 @@
+"""Continuous batching: a finished row leaves at once, and a waiting prompt takes its place.
+
+    engine.add(request)
+    while not request.is_finished:
+        engine.step()
+
+Requests can be added between any two steps. Ranks that share a model must add the same requests
+before the same steps. They then decide alike, without a message.
+"""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from megatron_ext.compat import devices
+from megatron_ext.inference.decoding.cache import Cache, Stepper
+from megatron_ext.inference.decoding.products import linear
+from megatron_ext.inference.decoding.requests import Request, Row, StopCheck
+from megatron_ext.inference.decoding.sampling import choose
+from megatron_ext.inference.decoding.slots import Arrival, Slots
+from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.options import DecodingOptions
+
+_PROMPT_TOKENS_IN_A_STEP = 1024  # This bounds the activations. A longer prompt still goes whole.
+
+
+class Engine:
+    def __init__(
+        self,
+        model: LanguageModel,
+        stepper: Stepper | None,
+        options: DecodingOptions,
+        end_tokens: list[int],
+        stops: StopCheck | None,
+        size: int,
+    ) -> None:
+        """`size` is the most rows that run at once. Without a `stepper`, there is no cache."""
+        self.model = model
+        self.linear = stepper.linear if stepper else linear
+        self.options = options
+        self.end_tokens = end_tokens
+        self.stops = stops
+        self.size = size
+        self.waiting: deque[Request] = deque()
+        self.running: list[Row] = []
+        self.batch: _Together | _Apart
+        if stepper and not model.retriever:
+            self.batch = _Together(model, stepper, size)
+        else:
+            self.batch = _Apart(model, stepper)
+
+    def add(self, request: Request) -> None:
+        if not 0 < len(request.seeds) <= self.size:
+            raise ValueError(f"a request needs from 1 to {self.size} seeds")
+        self.waiting.append(request)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Start the requests that have room, and give each row one more token."""
+        arrivals = self._admit()
+        if not arrivals and not self.running:
+            return
+        hidden = self.batch.last_hidden(self.running, arrivals)
+        for request in arrivals:
+            self.running += request.rows
+        logits = self.model.project(hidden, multiply=self.linear)
+        logits = logits[:, : self.model.tokenizer.vocab_size]
+        chosen = choose(logits, self.running, self.options, self.end_tokens)
+        for row, token in zip(self.running, chosen, strict=True):
+            row.tokens.append(token)
+            row.is_finished = self._has_finished(row)
+        # From the end, so that the row that fills a gap is never a finished one.
+        for slot in reversed(range(len(self.running))):
+            if self.running[slot].is_finished:
+                self.running[slot] = self.running[-1]
+                self.running.pop()
+                self.batch.free(slot)
+
+    def _admit(self) -> list[Request]:
+        arrivals = []
+        room = self.size - len(self.running)
+        tokens = 0
+        while self.waiting and len(self.waiting[0].seeds) <= room:
+            tokens += len(self.waiting[0].prompt)
+            if arrivals and tokens > _PROMPT_TOKENS_IN_A_STEP:
+                break
+            request = self.waiting.popleft()
+            for seed in request.seeds:
+                random = torch.Generator(self.model.device).manual_seed(seed)
+                request.rows.append(Row(request.prompt, request.limit, random))
+            room -= len(request.rows)
+            arrivals.append(request)
+        return arrivals
+
+    def _has_finished(self, row: Row) -> bool:
+        if len(row.tokens) >= row.limit or row.tokens[-1] in self.end_tokens:
+            return True
+        return self.stops is not None and self.stops(row.tokens)
+
+
+class _Together:
+    """All rows in one forward pass."""
+
+    def __init__(self, model: LanguageModel, stepper: Stepper, size: int) -> None:
+        self.model = model
+        self.stepper = stepper
+        self.slots = Slots(size, model.device)
+        self.free = self.slots.free
+
+    def last_hidden(self, running: list[Row], arrivals: list[Request]) -> Tensor:
+        """`[rows, hidden size]`, for the running rows and then those of the arrivals."""
+        tokens = [row.tokens[-1] for row in running]
+        sizes = []
+        for request in arrivals:
+            tokens += request.prompt
+            length = len(request.prompt)
+            sizes.append(Arrival(length, len(request.rows), most=length + request.limit))
+        last_places = self.slots.begin_step(sizes)
+        device = self.slots.device
+        ids = devices.send(torch.tensor([tokens]), device)
+        with self.stepper.filling(self.slots):
+            hidden = self.model.hidden(ids, self.slots.positions[None])
+        return hidden[:, 0][devices.send(torch.tensor(last_places), device)]
+
+
+class _Apart:
+    """A forward pass for each row: a model without a cache, or one that retrieves by chunks."""
+
+    def __init__(self, model: LanguageModel, stepper: Stepper | None) -> None:
+        self.model = model
+        self.stepper = stepper
+        self.caches: list[Cache] = []
+
+    def free(self, slot: int) -> None:
+        self.caches[slot] = self.caches[-1]
+        self.caches.pop()
+
+    def last_hidden(self, running: list[Row], arrivals: list[Request]) -> Tensor:
+        pairs = zip(running, self.caches, strict=True)
+        states = [self._run(row.prompt + row.tokens, cache) for row, cache in pairs]
+        for request in arrivals:
+            cache = Cache(len(request.prompt) + request.limit)
+            states += [self._run(request.prompt, cache)] * len(request.rows)
+            self.caches += [cache.repeated(1) for _ in request.rows]
+        return torch.stack(states)
+
+    def _run(self, text: list[int], cache: Cache) -> Tensor:
+        tokens = devices.send(torch.tensor([text]), self.model.device)
+        if not self.stepper:
+            return self.model.hidden(tokens)[-1, 0].clone()
+        before, new = tokens.tensor_split([cache.length], dim=1)
+        positions = torch.arange(cache.length, len(text), device=tokens.device)
+        with self.stepper.continuing(cache, len(positions)):
+            return self.model.hidden(new, positions[None], before)[-1, 0]
