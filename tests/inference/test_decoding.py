@@ -1,10 +1,13 @@
 """Cached decoding against whole forward passes, one prompt at a time."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from megatron_ext.inference.decoding import speculation
+from megatron_ext.inference.decoding import engine, speculation
 from megatron_ext.inference.decoding.cache import Cache, stepping
+from megatron_ext.inference.decoding.requests import Request
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.options import DecodingOptions
@@ -21,9 +24,23 @@ def uncached_greedy(model, prompt, count):
     return tokens[len(prompt) :]
 
 
-def tokens(model, prompts=PROMPTS, **options):
-    found = Generator(model, DecodingOptions(**{"max_new_tokens": 12} | options))(prompts)
-    return [[each.tokens for each in best] for best in found]
+def tokens(model, prompts=PROMPTS, batch_size=None, limits=None, **options):
+    generator = Generator(model, DecodingOptions(**{"max_new_tokens": 12} | options))
+    return [[each.tokens for each in best] for best in generator(prompts, batch_size, limits)]
+
+
+def logits_of_a_busy_engine(model):
+    """For each token that is chosen: the text before it, and its logits."""
+    seen, choose = [], engine.choose
+
+    def noting(logits, rows, *others):
+        seen.extend(zip([row.prompt + row.tokens for row in rows], logits.clone(), strict=True))
+        return choose(logits, rows, *others)
+
+    prompts = [*PROMPTS, [40, 41, 7, 8], [40, 41, 7, 8]]
+    with mock.patch.object(engine, "choose", noting):
+        tokens(model, prompts, 2, [5, 2, 4, 1, 2], temperature=1.0, n_best=2)
+    return seen
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "deepseek", "window", "sinks", "unusual"])
@@ -33,6 +50,9 @@ def test_the_cache_and_the_batch_change_nothing(checkpoint, name):
         expected = [[uncached_greedy(model, prompt, 12)] for prompt in PROMPTS]
         assert tokens(model) == expected
         assert tokens(model, PROMPTS[1:2]) == expected[1:2]
+        for text, logits in logits_of_a_busy_engine(model):
+            whole = model.logits(torch.tensor([text]))[0, -1, : len(logits)]
+            torch.testing.assert_close(logits, whole, atol=2e-5, rtol=0)
         row, cache = torch.tensor([PROMPTS[1]]), Cache(8)
         whole = model.hidden(row)
         with stepping(model.gpt) as stepper:
@@ -42,6 +62,39 @@ def test_the_cache_and_the_batch_change_nothing(checkpoint, name):
                 torch.testing.assert_close(hidden, whole[part], atol=2e-5, rtol=0)
         beams = {"num_beams": 3, "n_best": 2, "repetition_penalty": 1.3}
         assert tokens(model, **beams) == [tokens(model, [p], **beams)[0] for p in PROMPTS]
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(checkpoint):
+    options = {"temperature": 1.0, "n_best": 2, "max_new_tokens": 4}
+    with open_checkpoint(checkpoint("llama")) as model:
+        state = torch.get_rng_state()
+        for beams in (1, 2):
+            options["num_beams"] = beams
+            whole = tokens(model, **options)
+            assert tokens(model, batch_size=1, **options) == whole
+            assert tokens(model, [[5, 6], *PROMPTS[1:]], 2, [1, 4, 4], **options)[1:] == whole[1:]
+            assert tokens(model, seed=1, **options) != whole
+            assert all(one != other for one, other in whole)
+        generator = Generator(model, DecodingOptions(**options))
+        assert generator(PROMPTS[:1]) != generator(PROMPTS[:1])
+        assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_no_token_is_computed_twice_or_for_a_finished_row(checkpoint):
+    long, short = Request([1, 2, 3], 5, [0]), Request([4, 5], 2, [0, 1])
+    waiting, late = Request([1, 2, 9, 9], 2, [0]), Request([7], 1, [0])
+    with open_checkpoint(checkpoint("llama")) as model, stepping(model.gpt) as stepper:
+        model.hidden = mock.Mock(wraps=model.hidden)
+        running = engine.Engine(model, stepper, DecodingOptions(), [], None, size=3)
+        for request in (long, short, waiting):
+            running.add(request)
+        for step in range(7):
+            if step == 3:
+                running.add(late)
+            running.step()
+    sizes = [call.args[0].numel() for call in model.hidden.call_args_list]
+    assert sizes == [3 + 2, 1 + 2, 1 + 2, 2 + 1, 1]
+    assert all(request.is_finished for request in (long, short, waiting, late))
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek"])
@@ -88,8 +141,9 @@ def test_drafts_are_what_the_depths_compute_in_training(checkpoint, name):
 
 def on_ranks(folder, *flags):
     with open_checkpoint(folder, "--dist-url", dist_url(), *flags) as model:
-        torch.manual_seed(0)
-        return tokens(model), tokens(model, speculative=True), tokens(model, top_k=5)
+        torch.manual_seed(torch.distributed.get_rank())
+        sampled = tokens(model, PROMPTS, 2, [3, 9, 5], top_k=5, n_best=2)
+        return tokens(model), tokens(model, speculative=True), sampled
 
 
 @pytest.mark.parametrize("layout", ["tensor", "expert"])

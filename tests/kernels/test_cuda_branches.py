@@ -82,7 +82,18 @@ def test_attention_matches_the_definition(queries, window, on_cuda):
     assert_same(causal_attention(*inputs, scoring), expected, inputs)
 
 
-def test_decoding_never_reaches_cudnn(corpus, tmp_path, calls, request):
+class Waits(torch.overrides.TorchFunctionMode):
+    """Counts the calls that bring a tensor's values to the host."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        names = ("tolist", "item", "nonzero", "__bool__", "__int__", "__float__", "__index__")
+        self.count += function.__name__ in names
+        return function(*args, **kwargs or {})
+
+
+def test_decoding_never_reaches_cudnn_and_waits_once_a_step(corpus, tmp_path, calls, request):
     train(LLAMA, f"--data-path {corpus} --train-iters 1 --save {tmp_path}")
     with open_checkpoint(tmp_path) as model:
         generator, prompts = Generator(model, DecodingOptions(max_new_tokens=4)), [[1, 2], [3]]
@@ -90,6 +101,10 @@ def test_decoding_never_reaches_cudnn(corpus, tmp_path, calls, request):
         request.getfixturevalue("on_cuda")
         calls.clear()
         assert generator(prompts) == expected
+        options = DecodingOptions(4, 4, top_k=9, top_p=0.9, n_best=3, repetition_penalty=2.0)
+        with Waits() as waits:
+            Generator(model, options)(prompts)
+    assert waits.count == 4
     assert calls and not any(may for _, may in calls)
 
 

@@ -51,6 +51,8 @@ class Engine:
             self.batch = _Apart(model, stepper)
 
     def add(self, request: Request) -> None:
+        if not request.prompt or request.limit < 1:
+            raise ValueError("a request needs a prompt, and room for a token")
         if not 0 < len(request.seeds) <= self.size:
             raise ValueError(f"a request needs from 1 to {self.size} seeds")
         self.waiting.append(request)
@@ -112,16 +114,28 @@ class _Together:
         """`[rows, hidden size]`, for the running rows and then those of the arrivals."""
         tokens = [row.tokens[-1] for row in running]
         sizes = []
+        before = running[-1].prompt if running else []
         for request in arrivals:
-            tokens += request.prompt
-            length = len(request.prompt)
-            sizes.append(Arrival(length, len(request.rows), most=length + request.limit))
+            prompt = request.prompt
+            # A system message is computed once. The last token always is, for its logits.
+            shared = _common_length(before, prompt[:-1])
+            tokens += prompt[shared:]
+            most = len(prompt) + request.limit
+            sizes.append(Arrival(len(prompt), len(request.rows), most, shared))
+            before = prompt
         last_places = self.slots.begin_step(sizes)
         device = self.slots.device
         ids = devices.send(torch.tensor([tokens]), device)
         with self.stepper.filling(self.slots):
             hidden = self.model.hidden(ids, self.slots.positions[None])
         return hidden[:, 0][devices.send(torch.tensor(last_places), device)]
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    length = 0
+    while length < min(len(one), len(other)) and one[length] == other[length]:
+        length += 1
+    return length
 
 
 class _Apart:

@@ -94,7 +94,7 @@ def _rotation(angles: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor,
     cos = angles.cos() * scale
     sin = angles.sin() * scale
     sin[..., : sin.shape[-1] // 2] *= -1  # With the sign here, `_rotated` needs only a roll.
-    return cos.to(dtype), sin.to(dtype)
+    return cos[:, None].to(dtype), sin[:, None].to(dtype)  # Heads have two dimensions here.
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -123,16 +123,17 @@ def _attention(module: Any, linear: Linear) -> Callable[[Tensor, Tensor | None],
     def attend(hidden: Tensor, angles: Tensor | None) -> Tensor:
         # Each group is its queries, a key and a value.
         heads = qkv(hidden).view(*hidden.shape[:2], groups, -1, channels)
-        query = heads[..., :-2, :].flatten(2, 3)
-        key = heads[..., -2, :]
+        queries_and_key = heads[..., :-1, :]
         value = heads[..., -1, :]
         if query_norm and key_norm:
-            query = query_norm(query)
-            key = key_norm(key)
+            query = query_norm(heads[..., :-2, :])
+            key = key_norm(heads[..., -2:-1, :])
+            queries_and_key = torch.cat([query, key], dim=-2)
         if angles is not None and rotates:
             cos, sin = _rotation(angles, scale, hidden.dtype)
-            query = _rotated(query, cos, sin)
-            key = _rotated(key, cos, sin)
+            queries_and_key = _rotated(queries_and_key, cos, sin)
+        query = queries_and_key[..., :-1, :].flatten(2, 3)
+        key = queries_and_key[..., -1, :]
         return out(core(query, key, value))
 
     return attend

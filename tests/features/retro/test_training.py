@@ -111,6 +111,9 @@ def test_cached_decoding_retrieves_as_a_whole_pass_does(trained):
                 else:
                     total = scores.gather(1, torch.tensor(found.tokens)[:, None]).sum()
                     assert found.score == pytest.approx(float(total), abs=1e-3)
+        greedy = Generator(model, DecodingOptions(max_new_tokens=9))(prompts[2:])
+        twice = Generator(model, DecodingOptions(max_new_tokens=9, top_k=1, n_best=2))(prompts[2:])
+        assert twice == [greedy[0] * 2]
 
 
 def test_evaluate_shows_its_neighbors(trained, tmp_path, capsys):
