@@ -80,7 +80,7 @@ class Engine:
                 self.batch.free(slot)
 
     def _admit(self) -> list[Request]:
-        arrivals = []
+        arrivals: list[Request] = []
         room = self.size - len(self.running)
         tokens = 0
         while self.waiting and len(self.waiting[0].seeds) <= room:
