@@ -1,4 +1,4 @@
-"""The parser: upstream's arguments, our changes to them, and the user's."""
+"""The parser: upstream's arguments, our changes to them, and the user's. Megatron is imported late."""
 
 import argparse
 import copy
@@ -12,9 +12,6 @@ from collections.abc import Callable, Collection
 from dataclasses import fields
 from fractions import Fraction
 from typing import Any, NoReturn, get_type_hints
-
-from megatron.training.argument_utils import ArgumentGroupFactory
-from megatron.training.arguments import add_megatron_arguments
 
 from megatron_ext import registry
 from megatron_ext.arguments.options import Options, Use
@@ -89,6 +86,8 @@ def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
 @functools.lru_cache(maxsize=8)
 def _base_parser(*_cache_key: object) -> ArgumentParser:
     """Kept, since upstream parses its own source for the help texts, which takes half a second."""
+    from megatron.training.arguments import add_megatron_arguments
+
     parser = add_megatron_arguments(Parser(description="Train a GPT with Megatron-LM's flags."))
     for title, options in OPTION_GROUPS.items():
         add_options(parser, f"megatron_ext {title}", options)
@@ -113,6 +112,8 @@ def add_options(
     parser: ArgumentParser, title: str, options: type, exclude: Collection[str] = ()
 ) -> None:
     """Declare a dataclass's fields as flags, and keep their facts with the parser."""
+    from megatron.training.argument_utils import ArgumentGroupFactory
+
     if issubclass(options, Options):
         types = get_type_hints(options)
         for field in fields(options):  # Upstream cannot read annotations that are postponed.
@@ -140,9 +141,12 @@ def add_feature_options(parser: ArgumentParser, use: Use) -> None:
 
 def build_tool_parser(name: str, description: str | None, **groups: type) -> ArgumentParser:
     """The parser of another sub-command, from its dataclasses of options."""
+    from megatron_ext.arguments.tool_flags import add_tool_flags
+
     parser = Parser(prog=f"megatron-ext {name}", description=description)
     for title, options in groups.items():
-        add_options(parser, title.replace("_", " "), options)
+        add = add_tool_flags if issubclass(options, Options) else add_options
+        add(parser, title.replace("_", " "), options)
     parser.add_argument("--plugin", action="append", help="Python code to import first.")
     _add_our_choices(parser)
     return parser

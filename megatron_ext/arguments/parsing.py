@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from megatron.training.utils import setup_multi_storage_client
-
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.legacy.flags import FlagMigration, migration_of
 from megatron_ext.arguments.parser import ArgumentsProvider, add_options, build_parser
@@ -63,6 +61,8 @@ def _read(
     ignore_unknown: bool,
     task: str | None = None,
 ) -> None:
+    from megatron.training.utils import setup_multi_storage_client  # Not for `read_tool_command`.
+
     command.features = [kind(command) for kind in registered_features()]
     for feature in command.features:
         if isinstance(feature, Task) and feature.task_name == task:

@@ -41,6 +41,8 @@ COMMANDS = {
 }
 # These build their models on the CPU, also on a GPU node. Transformer Engine must not load there.
 _ON_THE_CPU = ("import-hf", "export-hf", "plan", "rehearse")
+# Importing Megatron takes seconds. These do it themselves, if and when they need it.
+_QUICK = ("plot", "inspect", "train-tokenizer", "import-hf", "ui")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -61,10 +63,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             from megatron_ext.preflight.script.expansion import expanded
 
             words[1:] = stack.enter_context(expanded(words[1:]))
-        load_megatron_for([*words, "--device=cpu"] if command in _ON_THE_CPU else words)
-        for setting in split_words(words):  # Before any parser is built: they can add flags.
-            if setting.flag == "--plugin" and setting.values:
-                load_plugin(setting.values[0])
+        settings = split_words(words)
+        plugins = [each.values[0] for each in settings if each.flag == "--plugin" and each.values]
+        if plugins or command not in _QUICK:  # A plugin may import Megatron, and we must be first.
+            load_megatron_for([*words, "--device=cpu"] if command in _ON_THE_CPU else words)
+        for plugin in plugins:  # Before any parser is built: they can add flags.
+            load_plugin(plugin)
         importlib.import_module(COMMANDS[command][0]).main(words[1:])
 
 

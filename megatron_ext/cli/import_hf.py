@@ -3,10 +3,9 @@
 import shlex
 from pathlib import Path
 
+from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.compat.quiet import quiet_megatron
-from megatron_ext.convert.importing import import_model
 from megatron_ext.convert.options import ImportOptions, conversion_parser, read_conversion_command
-from megatron_ext.convert.verification import verify
 
 
 def main(argv: list[str]) -> None:
@@ -18,6 +17,10 @@ def main(argv: list[str]) -> None:
         target=("DIR", "the checkpoint to write"),
     )
     args = read_conversion_command(parser, argv).args
+    load_megatron_for(["--device=cpu"])  # Only now: help and mistakes need not wait for it.
+    from megatron_ext.convert.importing import import_model
+    from megatron_ext.convert.verification import verify
+
     with quiet_megatron():
         source = import_model(args.source, Path(args.target), ImportOptions.from_args(args))
     flags = ["--load", args.target, "--use-checkpoint-args", "--finetune"]

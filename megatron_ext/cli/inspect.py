@@ -1,23 +1,26 @@
 """Show each corpus's sizes, tokenizer and a decoded sample, or a folder's checkpoints."""
 
+import functools
 import itertools
 import sys
-
-from megatron.training.argument_utils import tokenizer_config_from_args
-from megatron.training.config import TokenizerConfig
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
+from megatron_ext.arguments.settings import split_words
+from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.cli.inspect_checkpoints import holds_checkpoints, show_checkpoints
 from megatron_ext.compat.quiet import quiet_megatron
-from megatron_ext.data.checks import has_other_tokenizer
-from megatron_ext.data.corpus import Corpus, without_suffix
+from megatron_ext.data.corpus import Corpus, has_other_tokenizer, without_suffix
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, collecting, print_notices
 from megatron_ext.preprocess import inspection
+from megatron_ext.preprocess.decoders import quick_decoder
 from megatron_ext.preprocess.options import InspectOptions
+
+_TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file")
 
 
 def main(argv: list[str]) -> None:
@@ -26,13 +29,13 @@ def main(argv: list[str]) -> None:
     options = InspectOptions.from_args(args)
     with quiet_megatron():
         given = None
-        if args.tokenizer_type or args.tokenizer_model or args.vocab_file:
+        if any(getattr(args, dest, None) for dest in _TOKENIZER_FLAGS):
             with collecting(problems):
-                given = build_tokenizer(tokenizer_config_from_args(args))
+                given = _megatrons_tokenizer(args)
         if problems:
             raise UsageError(*problems)
         print_notices(command.notices)
-        recorded: dict[str, Tokenizer] = {}
+        load = functools.cache(_load)  # Most corpora share their tokenizer.
         # A shell's `data/*` names each corpus once for each of its files.
         for prefix in dict.fromkeys(map(without_suffix, options.data_path)):
             with collecting(problems):
@@ -40,27 +43,54 @@ def main(argv: list[str]) -> None:
                     show_checkpoints(prefix)
                     continue
                 corpus = Corpus(prefix)
-                _show(corpus, _decoder(corpus, given, recorded), options)
+                _show(corpus, _decoder(corpus, given, load), options)
     if problems:
         raise UsageError(*problems)
 
 
 def _read(argv: list[str]) -> Command:
-    parser = build_tool_parser(
-        "inspect", __doc__, corpora=InspectOptions, tokenizer=TokenizerConfig
-    )
-    parser.usage = "%(prog)s PREFIX... [flags]"
     starts_with_prefix = bool(argv) and not argv[0].startswith("-")
-    command = read_tool_command(parser, ["--data-path"] * starts_with_prefix + argv)
+    command = read_tool_command(_parser(argv), ["--data-path"] * starts_with_prefix + argv)
     if not command.args.data_path:
         command.problems.append("name the corpora first: megatron-ext inspect PREFIX... [flags]")
     return command
 
 
+def _parser(argv: list[str]) -> ArgumentParser:
+    """The tokenizer's flags are Megatron's, so only a command that may use them has them."""
+    parser = build_tool_parser("inspect", __doc__, corpora=InspectOptions)
+    known = parser._option_string_actions
+    typed = {setting.flag for setting in split_words(argv, known) if setting.flag}
+    if typed - known.keys() or typed & {"-h", "--help"}:
+        load_megatron_for(argv)
+        from megatron.training.config import TokenizerConfig
+
+        parser = build_tool_parser(
+            "inspect", __doc__, corpora=InspectOptions, tokenizer=TokenizerConfig
+        )
+    parser.usage = "%(prog)s PREFIX... [flags]"
+    return parser
+
+
+def _megatrons_tokenizer(args: Namespace) -> Tokenizer:
+    load_megatron_for([])
+    from megatron.training.argument_utils import tokenizer_config_from_args
+
+    from megatron_ext.data.tokenizers.registry import build_tokenizer
+
+    with quiet_megatron():  # Again, for the log handlers that the import has added.
+        return build_tokenizer(tokenizer_config_from_args(args))
+
+
+def _load(kind: str, vocab_size: int, is_quick: bool, **files: str) -> Tokenizer | None:
+    if is_quick:
+        return quick_decoder(kind, files)
+    return _megatrons_tokenizer(Namespace(tokenizer_type=kind, vocab_size=vocab_size, **files))
+
+
 def _decoder(
-    corpus: Corpus, given: Tokenizer | None, recorded: dict[str, Tokenizer]
+    corpus: Corpus, given: Tokenizer | None, load: Callable[..., Tokenizer | None]
 ) -> Tokenizer | None:
-    """`recorded` keeps the tokenizers loaded so far, which most corpora share."""
     made = corpus.metadata
     if given:
         if has_other_tokenizer(corpus, given):
@@ -69,10 +99,11 @@ def _decoder(
     if made is None or made.tokenizer_fingerprint is None:
         return None
     try:
-        key = repr((made.tokenizer_type, made.tokenizer_files))
-        tokenizer = recorded[key] = recorded.get(key) or inspection.recorded_tokenizer(made)
-        if not has_other_tokenizer(corpus, tokenizer):
-            return tokenizer
+        files = inspection.recorded_files(made)
+        for is_quick in (True, False):
+            tokenizer = load(made.tokenizer_type, made.vocab_size, is_quick, **files)
+            if tokenizer and not has_other_tokenizer(corpus, tokenizer):
+                return tokenizer
         reason = "the recorded tokenizer's files have changed."
     except UsageError as error:
         reason = inspection.printable(error.problems[0]).removesuffix(".") + "."

@@ -8,6 +8,7 @@ from pathlib import Path
 from megatron_ext.arguments.options import Options, option
 from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
+from megatron_ext.arguments.start_up import load_megatron_for
 from megatron_ext.errors import UsageError, require
 from megatron_ext.files.atomic import unwritable
 
@@ -42,6 +43,7 @@ def main(argv: list[str]) -> None:
     if problems:
         raise UsageError(*problems)
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    load_megatron_for(argv)
     require("gradio", "the web page", "ui")
     from megatron_ext.ui.server import serve
 

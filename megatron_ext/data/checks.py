@@ -6,18 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 from megatron_ext.data.blends import SPLITS, Share, blend_by_split
-from megatron_ext.data.corpus import Corpus
+from megatron_ext.data.corpus import Corpus, has_other_tokenizer
 from megatron_ext.data.tokenizers.base import Tokenizer
 
 # Read to look for stray ids, over all corpora together. More data than this is sampled.
 SCAN_BYTES = 2**28
-
-
-def has_other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> bool:
-    made = corpus.metadata
-    if made is None or made.tokenizer_fingerprint is None or not tokenizer.reads_text:
-        return False
-    return tokenizer.fingerprint(made.largest_id) != made.tokenizer_fingerprint
 
 
 def other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[str]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import get_type_hints
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import DType
 
+from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.files.text import read_text
 from megatron_ext.files.versions import require_known_version
@@ -21,6 +21,8 @@ from megatron_ext.files.versions import require_known_version
 INDEX_MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the dtype's code, and the numbers of sequences and of document bounds.
 INDEX_HEADER = struct.Struct("<9sQBQQ")
+# By code. Upstream has this table too, but `inspect` would wait seconds for its import.
+INDEX_DTYPES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 6: "f8", 7: "f4", 8: "u2"}
 METADATA_VERSION = 1
 
 _BLOCK_BYTES = 2**16
@@ -116,7 +118,7 @@ class Corpus:
         with self.idx.open("rb") as file:
             header = file.read(INDEX_HEADER.size).ljust(INDEX_HEADER.size, b"\xff")
         magic, version, code, sequences, bounds = INDEX_HEADER.unpack(header)
-        if magic != INDEX_MAGIC or version != 1 or code not in {kind.value for kind in DType}:
+        if magic != INDEX_MAGIC or version != 1 or code not in INDEX_DTYPES:
             raise self._damaged(f"{self.idx} is not a Megatron index")
         # After the header come each sequence's length, its place in the .bin, and the bounds.
         pointers_at = INDEX_HEADER.size + 4 * sequences
@@ -126,7 +128,7 @@ class Corpus:
         if size < needed:
             raise self._damaged(f"{self.idx} has {size:,} of its {needed:,} bytes")
         index = np.memmap(self.idx, mode="r")
-        self.dtype = np.dtype(DType.dtype_from_code(code))
+        self.dtype = np.dtype(INDEX_DTYPES[code])
         self.lengths = np.frombuffer(index, np.int32, sequences, INDEX_HEADER.size)
         self._pointers = np.frombuffer(index, np.int64, sequences, pointers_at)
         self.document_bounds = np.frombuffer(index, np.int64, bounds, bounds_at)
@@ -213,3 +215,10 @@ class Corpus:
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged. Delete it, or preprocess again.") from error
         return metadata if metadata.index_fingerprint == index_fingerprint(self.idx) else None
+
+
+def has_other_tokenizer(corpus: Corpus, tokenizer: Tokenizer) -> bool:
+    made = corpus.metadata
+    if made is None or made.tokenizer_fingerprint is None or not tokenizer.reads_text:
+        return False
+    return tokenizer.fingerprint(made.largest_id) != made.tokenizer_fingerprint

@@ -4,12 +4,9 @@ import os
 from collections.abc import Iterator
 
 import numpy as np
-from huggingface_hub import try_to_load_from_cache
-from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.corpus import Corpus, Metadata
 from megatron_ext.data.tokenizers.base import Tokenizer
-from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
 
 _CHUNK_DOCUMENTS = 2**20
@@ -21,19 +18,18 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def recorded_tokenizer(made: Metadata) -> Tokenizer:
+def recorded_files(made: Metadata) -> dict[str, str]:
     """A record may come from anyone, so it never starts a download or runs a tokenizer's code."""
     if not made.tokenizer_files.keys() <= _FILE_FIELDS:
         raise UsageError("its record names something other than a tokenizer's files.")
-    files = {name: _on_this_machine(path) for name, path in made.tokenizer_files.items()}
-    return build_tokenizer(
-        TokenizerConfig(tokenizer_type=made.tokenizer_type, vocab_size=made.vocab_size, **files)
-    )
+    return {name: _on_this_machine(path) for name, path in made.tokenizer_files.items()}
 
 
 def _on_this_machine(path: str) -> str:
     if os.path.isabs(path) and (os.path.isfile(path) or os.path.isdir(path)):
         return path
+    from huggingface_hub import try_to_load_from_cache  # It takes a quarter of a second.
+
     try:
         cached = try_to_load_from_cache(path, "tokenizer_config.json")
     except ValueError:  # Not the name of a model on the Hub.

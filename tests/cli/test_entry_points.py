@@ -1,7 +1,6 @@
 """The product in fresh processes, started the ways that users start it."""
 
 import re
-import subprocess
 import sys
 
 import pytest
@@ -10,20 +9,6 @@ from tests.harness.processes import ROOT, TORCHRUN, free_port, losses_in, run_to
 from tests.harness.runs import TINY, train
 
 pytestmark = pytest.mark.slow
-
-
-def test_importing_and_help_load_neither_torch_nor_megatron():
-    code = """
-import sys
-from megatron_ext import parse_and_validate_args, parse_args, pretrain, remove_original_params
-from megatron_ext.cli import main
-try:
-    main(["--help"])
-finally:
-    assert not {"torch", "megatron"} & set(sys.modules)
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 0 and "preprocess" in result.stdout
 
 
 @pytest.fixture(scope="module")

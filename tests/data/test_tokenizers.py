@@ -9,10 +9,12 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import BertTokenizer
 
 from megatron_ext.cli import main
+from megatron_ext.data.corpus import Corpus, has_other_tokenizer
 from megatron_ext.data.tokenizers import registry
 from megatron_ext.errors import UsageError
 from megatron_ext.preflight.check import check
 from megatron_ext.preprocess.batch_encoding import encoder_of
+from megatron_ext.preprocess.decoders import quick_decoder
 from tests.data.samples import (
     END,
     RANKED,
@@ -107,7 +109,15 @@ def test_training_and_inspect_know_what_preprocessing_used(
     findings = check(f"{TINY} --device cpu --data-path {made} {flags_of(kind)}".split())
     assert findings.errors == []
     main(["inspect", made, "--samples", "60"])
-    assert "fox" in capsys.readouterr().out
+    by_the_record = capsys.readouterr().out
+    assert "fox" in by_the_record
+    # The record is decoded without Megatron where that can be done, and flags never are.
+    main(["inspect", made, "--samples", "60", *flags_of(kind).split()])
+    assert by_the_record.endswith(capsys.readouterr().out)
+    files = Corpus(made).metadata.tokenizer_files
+    quick = quick_decoder(kind, files)
+    if not kind.startswith(("Bert", "Tik")):
+        assert quick and not has_other_tokenizer(Corpus(made), quick)
 
 
 def test_llama3(flags_of):

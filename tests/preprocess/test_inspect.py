@@ -66,7 +66,7 @@ def test_a_record_is_not_trusted(files, source, flags, tmp_path, inspect, monkey
     prefix = preprocess(source, tmp_path / "a", flags)
     record = Path(f"{prefix}.meta.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"tokenizer_files": files}))
-    monkeypatch.setattr("megatron_ext.preprocess.inspection.build_tokenizer", pytest.fail)
+    monkeypatch.setattr("megatron_ext.cli.inspect._load", pytest.fail)
     shown = inspect(prefix)
     assert "shown as ids" in shown.err and "\x1b" not in shown.out + shown.err
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from megatron.core.transformer import TransformerConfig
-
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.legacy.flags import MIGRATIONS
 from megatron_ext.arguments.options import flag_of
@@ -27,6 +25,8 @@ _NOTHING = (None, "", "false", "no")
 
 
 def from_upstream_layout(command: Command, entries: list[Entry]) -> list[Entry]:
+    from megatron.core.transformer import TransformerConfig  # Every parser imports this module.
+
     flagless = {*(field.name for field in dataclasses.fields(TransformerConfig)), *_NO_LONGER_READ}
     values = {entry.path[-1]: entry.value for entry in entries}
     kept, derived = [], []

@@ -5,6 +5,8 @@ from typing import Any
 
 from megatron_ext.registry import TOKENIZERS
 
+# By type, its function in `makers.py`. That is imported only then, with its two libraries.
+MAKERS = {"Llama3Tokenizer": "llama3", "QwenTokenizer": "qwen", "DeepSeekV2Tokenizer": "deepseek"}
 _MODEL = ("tokenizer_model",)
 # The alternatives of each type that takes anything but --tokenizer-model.
 _ALTERNATIVES: dict[str, list[tuple[str, ...]]] = {

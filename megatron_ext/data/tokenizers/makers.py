@@ -1,20 +1,24 @@
 """The tokenizers of Llama 3, Qwen and DeepSeek, from their makers' files, without their code."""
 
+from __future__ import annotations
+
 import base64
 import json
 import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tiktoken
 import tokenizers
-from megatron.training.config import TokenizerConfig
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from megatron_ext.data.tokenizers.base import FastBackend, Tokenizer
 from megatron_ext.files.text import read_text
+
+if TYPE_CHECKING:  # `inspect` decodes with these, and does not wait for Megatron.
+    from megatron.training.config import TokenizerConfig
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -7,6 +7,7 @@ from megatron.training.config import TokenizerConfig
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.flags import (
+    MAKERS,
     missing_tokenizer_flags,
     tokenizer_flag,
     tokenizer_inputs,
@@ -16,8 +17,6 @@ from megatron_ext.data.tokenizers.upstream import upstream_tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.registry import TOKENIZERS
 
-# By type, its function in `makers.py`. That is imported only then, with its two libraries.
-_MAKERS = {"Llama3Tokenizer": "llama3", "QwenTokenizer": "qwen", "DeepSeekV2Tokenizer": "deepseek"}
 _TAKE_HUB_NAMES = ("HuggingFaceTokenizer", "SFTTokenizer", "MultimodalTokenizer")
 
 
@@ -49,10 +48,10 @@ def _build(config: TokenizerConfig) -> Tokenizer:
     kind = config.tokenizer_type
     if kind in TOKENIZERS:
         return Tokenizer(kind, Registered(TOKENIZERS[kind](config), config))
-    if kind in _MAKERS:
+    if kind in MAKERS:
         from megatron_ext.data.tokenizers import makers
 
-        return getattr(makers, _MAKERS[kind])(config)
+        return getattr(makers, MAKERS[kind])(config)
     return upstream_tokenizer(config)
 
 
@@ -63,7 +62,7 @@ def _unusable(config: TokenizerConfig) -> Iterator[str]:
         is_hub_name = config.tokenizer_type in _TAKE_HUB_NAMES and could_be_on_hub
         if not os.path.exists(path) and not is_hub_name:
             yield f"{tokenizer_flag(dest)} {path}: no such file."
-    if config.tokenizer_type in _MAKERS and config.special_tokens:
+    if config.tokenizer_type in MAKERS and config.special_tokens:
         yield (
             f"--tokenizer-special-tokens: a {config.tokenizer_type} has its maker's. "
             "To add more, use HuggingFaceTokenizer."

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.data.checks import has_other_tokenizer
+from megatron_ext.data.corpus import has_other_tokenizer
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.features.retro.decoding import decode_with
