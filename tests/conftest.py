@@ -5,13 +5,16 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from megatron_ext.compat import devices
 from megatron_ext.compat.imports import import_megatron
-from tests import te_on_cpu
 from tests.harness.corpora import write_corpus
 from tests.harness.ranks import Ranks
+from tests.harness.speed import become_a_te_node, never_preempt, share_one_gloo_device
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+never_preempt()
+share_one_gloo_device()
 import_megatron()
 
 
@@ -37,14 +40,14 @@ def collected():
 
 @pytest.fixture(scope="session")
 def ranks():
-    with Ranks() as pool:
+    with Ranks(share_one_gloo_device, forked=devices.gpu_count() == 0) as pool:
         yield pool
 
 
 @pytest.fixture(scope="session")
 def te_ranks():
     """Workers that are GPU nodes with Transformer Engine, as far as any Python can tell."""
-    with Ranks(te_on_cpu.install) as pool:
+    with Ranks(become_a_te_node, forked=devices.gpu_count() == 0) as pool:
         yield pool
 
 

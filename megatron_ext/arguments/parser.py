@@ -1,4 +1,4 @@
-"""The parser: upstream's arguments, our changes to them, and the user's. Megatron is imported late."""
+"""The parser: upstream's arguments, our changes to them, and the user's."""
 
 import argparse
 import copy
@@ -86,7 +86,7 @@ def build_parser(provider: ArgumentsProvider | None = None) -> ArgumentParser:
 @functools.lru_cache(maxsize=8)
 def _base_parser(*_cache_key: object) -> ArgumentParser:
     """Kept, since upstream parses its own source for the help texts, which takes half a second."""
-    from megatron.training.arguments import add_megatron_arguments
+    from megatron.training.arguments import add_megatron_arguments  # A tool's parser needs none.
 
     parser = add_megatron_arguments(Parser(description="Train a GPT with Megatron-LM's flags."))
     for title, options in OPTION_GROUPS.items():

@@ -90,9 +90,11 @@ def adapt(
 def _apply_callers_defaults(command: Command, defaults: Mapping[str, Any]) -> None:
     args = command.args
     command.restore_removed()
+    # As `get_default` gives them. That searches all flags, which is slow for each of a thousand.
+    actions = (each for each in reversed(command.parser._actions) if each.default is not None)
+    current = command.parser._defaults | {action.dest: action.default for action in actions}
     for dest, default in command.own_defaults.items():
-        is_declared = dest in command.actions
-        if is_declared and not command.given(dest) and command.parser.get_default(dest) != default:
+        if dest in command.actions and not command.given(dest) and current.get(dest) != default:
             command.override(dest, getattr(args, dest), CALLER)
     for dest, value in defaults.items():
         if getattr(args, dest, None) is None:

@@ -72,10 +72,12 @@ def _while_rank_0_stays() -> Iterator[None]:
 
 def _wait_until(condition: Callable[[], bool], timeout: timedelta) -> bool:
     deadline = time.monotonic() + timeout.total_seconds()
+    pause = _POLL_SECONDS / 64  # Ranks on one node arrive within milliseconds.
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
+        pause = min(2 * pause, _POLL_SECONDS)
     return True
 
 

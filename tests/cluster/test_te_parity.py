@@ -7,6 +7,8 @@ from tests.harness.runs import LATENT, LLAMA, largest_difference, train
 
 # Megatron's kernel for latent attention's RoPE is interpreted here, so one small test has it.
 UNFUSED_ROPE = "--no-rope-fusion"
+# On a GPU node each run would fork its loaders. The tests of features and of torchrun do.
+NO_LOADERS = "--num-workers 0"
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +19,7 @@ def matrix(ranks, corpus, tmp_path_factory):
 @pytest.mark.parametrize("case", TE_CASES, ids=str)
 def test_a_layout_on_te_matches_one_process_of_ours(case, matrix, te_ranks):
     flags = UNFUSED_ROPE if case.model.startswith(("deepseek", "latent")) else ""
-    assert matrix.difference(case, flags, ranks=te_ranks) < TOLERANCE
+    assert matrix.difference(case, f"{flags} {NO_LOADERS}", ranks=te_ranks) < TOLERANCE
 
 
 def what_runs(flags):
@@ -64,7 +66,7 @@ def test_the_defaults_there_are_a_clusters(te_ranks, corpus):
     ],
 )
 def test_more_of_tes_kernels_match_ours(flags, te_ranks, corpus, tmp_path):
-    flags += f" --data-path {corpus}"
+    flags = f"--train-iters 3 {flags} --data-path {corpus}"
     on_cpu, start = flags.replace("--use-te-activation-func", ""), f"--load {tmp_path} --finetune"
     train(on_cpu, f"--train-iters 1 --save {tmp_path}")
     (theirs,) = te_ranks.run(1, train, flags, start)

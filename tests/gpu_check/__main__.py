@@ -109,7 +109,8 @@ def run_stage(name, rows, bench, report):
             cells = [failure_cell(error)]
         failures += any(cell.has_failed for cell in cells)
         report(f"| {row} | {' | '.join(cell.text for cell in cells)} |")
-    bench.gpu.stop()  # The next stage starts afresh, and may need the whole GPU.
+    if not bench.is_rehearsal:
+        bench.gpu.stop()  # The next stage starts afresh, and may need the whole GPU.
     report(f"\n{name}: {failures} of {len(rows)} failed, in {time.monotonic() - start:.0f} s.")
     return failures
 

@@ -134,6 +134,8 @@ class Matrix:
         self.ranks, self.folder = ranks, folder
         # No padding of the vocabulary, which would differ with TP.
         self.flags = f"--data-path {corpus} --make-vocab-size-divisible-by 8 {flags}"
+        # A wrong gradient shows in the second step, and a wrong optimizer state in the third.
+        self.flags += " --train-iters 3"
         self.references = {}
 
     def start(self, model):

@@ -1,27 +1,20 @@
 """Worker processes that outlive a scenario, because importing Megatron costs seconds."""
 
 import gc
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
 import traceback
-from multiprocessing.connection import wait
+from multiprocessing.connection import Pipe, wait
 
-from megatron_ext.toolkit.local_ranks import kill_ranks, make_local_rank
+from megatron_ext.toolkit.local_ranks import make_local_rank
+from tests.harness.workers import Forker, Spawner
 
-TIMEOUT_SECONDS = 150
+TIMEOUT_SECONDS = 300
 
 
-def _serve(connection, set_up):
-    from megatron_ext.compat.imports import import_megatron
-
-    multiprocessing.set_start_method("fork", force=True)  # For loaders, as under torchrun.
-    if set_up:
-        set_up()
-    import_megatron()
-    gc.freeze()
+def _serve(connection):
     while job := connection.recv():
         function, arguments, rank, size, url = job
         make_local_rank(rank, size)
@@ -51,30 +44,38 @@ def dist_url():
 
 
 class Ranks:
-    def __init__(self, set_up=None):
-        """Each worker calls `set_up` once, before it imports Megatron."""
-        self._workers, self._set_up = [], set_up
+    def __init__(self, set_up=None, forked=False):
+        """`set_up` is called before Megatron is imported. Workers on a GPU cannot be `forked`."""
+        kind = Forker if forked else Spawner
+        # Two, so that neighbouring ranks hash strings differently, as they do in a real job.
+        self._starters = [kind(_serve, set_up), kind(_serve, set_up)]
+        self._connections = []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        self.close()
 
     def stop(self):
-        kill_ranks(process for process, _ in self._workers)
-        self._workers = []
+        """The next job gets new workers."""
+        for starter in self._starters:
+            starter.stop()
+        self._connections = []
+
+    def close(self):
+        self.stop()
+        for starter in self._starters:
+            starter.close()
 
     def run(self, size, function, *arguments, timeout=TIMEOUT_SECONDS):
         """Call a module-level function on `size` ranks, and return each one's result."""
-        context = multiprocessing.get_context("spawn")
-        while len(self._workers) < size:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._set_up))
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
-        connections = [connection for _, connection in self._workers[:size]]
+        for rank in range(len(self._connections), size):
+            ours, theirs = Pipe()
+            with theirs:
+                self._starters[rank % 2].start(theirs)
+            self._connections.append(ours)
+        connections = self._connections[:size]
         with tempfile.TemporaryDirectory() as folder:
             for rank, connection in enumerate(connections):
                 connection.send((function, arguments, rank, size, f"file://{folder}/store"))

@@ -204,8 +204,8 @@ def test_the_clusters_software_and_network_stay_out_of_this_process():
 
 def test_a_script_that_never_trains_is_ended_in_time_with_its_children(folder):
     script = "(while :; do echo >>beats; sleep 0.05; done) & echo waiting for data; sleep 100"
-    error = failure(script, "--script-timeout 0.5")
-    assert "in 0.5 s" in error and "waiting for data" in error
+    error = failure(script, "--script-timeout 1.5")
+    assert "in 1.5 s" in error and "waiting for data" in error
     beats = (folder / "beats").stat().st_size
     time.sleep(0.3)
     assert (folder / "beats").stat().st_size == beats

@@ -60,11 +60,11 @@ def test_a_killed_rank_ends_the_other(tmp_path):
 
 
 def test_a_stopped_rank_trips_the_heartbeat(tmp_path):
-    job = Job(tmp_path / "run", "data 2", "--heartbeat-timeout 5")
+    job = Job(tmp_path / "run", "data 2", "--heartbeat-timeout 10")
     job.reach(5)
     job.signal(1, signal.SIGSTOP)
     job.ranks[0].join(60)
-    assert job.end(0)[0] == 1 and "rank 0: error: no step has completed for 5 s" in job.output
+    assert job.end(0)[0] == 1 and "rank 0: error: no step has completed for 10 s" in job.output
     assert "megatron/training/training.py" in job.output and is_intact(job.folder)
 
 

@@ -34,6 +34,8 @@ def test_upstreams_layers_can_save_tied_mtp_across_stages(ranks, corpus, tmp_pat
     assert resumed.losses == whole.losses[1:]
 
 
+# Two steps of two micro-batches, and no validation, which these tests do not look at.
+BRIEF = "--train-iters 2 --global-batch-size 4 --eval-iters 0"
 SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn layernorm"
 RECOMPUTE = {
     "full": FULL_RECOMPUTE,
@@ -46,7 +48,7 @@ RECOMPUTE = {
 
 @pytest.mark.parametrize("layout", [SP, CP], ids=["sp", "cp"])
 def test_with_dropout_recomputing_changes_no_gradient(layout, ranks, corpus):
-    flags = f"{DEEPSEEK} {DROPOUT} {layout} --data-path {corpus} --train-iters 2"
+    flags = f"{DEEPSEEK} {DROPOUT} {layout} --data-path {corpus} {BRIEF}"
     kept = ranks.run(2, train, flags)
     for name, recompute in RECOMPUTE.items():
         for record, reference in zip(ranks.run(2, train, flags, recompute), kept, strict=True):
@@ -70,7 +72,7 @@ def test_with_dropout_recomputing_changes_no_gradient(layout, ranks, corpus):
     ids=["tp", "overlap", "qk-norm", "latent-tp", "deepseek-sp", "deepseek-cp"],
 )
 def test_with_dropout_replicated_weights_stay_equal(flags, ranks, corpus):
-    first, second = ranks.run(2, train, flags, DROPOUT, f"--data-path {corpus}")
+    first, second = ranks.run(2, train, flags, DROPOUT, f"--data-path {corpus} {BRIEF}")
     replicated = first.weights.keys() - (set() if CP in flags else first.sharded)
     assert replicated
     for name in replicated:
