@@ -1,5 +1,6 @@
 """The first import of Megatron, which decides for good which libraries it will use."""
 
+import gc
 import importlib
 import itertools
 import logging
@@ -22,6 +23,10 @@ def import_megatron(argv: Sequence[str] = ()) -> None:
 
     asks_for_cpu = "--device=cpu" in argv or ("--device", "cpu") in itertools.pairwise(argv)
     with ExitStack() as stack:
+        if gc.isenabled():  # Searching these modules for garbage, now and at exit, takes seconds.
+            gc.disable()
+            stack.callback(gc.enable)
+            stack.callback(gc.freeze)
         if "--verbose" not in argv:
             stack.enter_context(_silence())
         if asks_for_cpu or devices.gpu_count() == 0 or devices.unusable_reason():

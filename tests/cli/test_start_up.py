@@ -66,6 +66,19 @@ def test_they_import_neither_torch_nor_megatron(corpus, source, clean, tmp_path)
     assert "fox" in output and "--load takes step 1" in output
 
 
+@pytest.mark.slow
+def test_megatron_is_imported_once_it_is_needed_and_garbage_is_still_collected(corpus):
+    code = f"""
+import gc
+from megatron_ext.cli import main
+main("inspect {corpus} --tokenizer-type NullTokenizer --vocab-size 300".split())
+assert gc.isenabled() and gc.get_freeze_count() > 100_000
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0 and "documents" in result.stdout, result.stderr
+    assert result.stderr == ""
+
+
 def tool_options():
     from megatron_ext.cli import plot, ui
     from megatron_ext.convert import options as convert
