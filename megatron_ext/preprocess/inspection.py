@@ -18,6 +18,18 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def recorded_tokenizer(made: Metadata) -> Tokenizer:
+    """As Megatron builds it. It is imported only here, since `inspect` mostly does without."""
+    from megatron.training.config import TokenizerConfig
+
+    from megatron_ext.data.tokenizers.registry import build_tokenizer
+
+    files = recorded_files(made)
+    return build_tokenizer(
+        TokenizerConfig(tokenizer_type=made.tokenizer_type, vocab_size=made.vocab_size, **files)
+    )
+
+
 def recorded_files(made: Metadata) -> dict[str, str]:
     """A record may come from anyone, so it never starts a download or runs a tokenizer's code."""
     if not made.tokenizer_files.keys() <= _FILE_FIELDS:
