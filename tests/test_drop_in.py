@@ -239,7 +239,8 @@ def test_a_providers_local_layers_keep_documents_apart(corpus):
     assert provider_script(flags)[0] == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_loop_of_its_own_gets_the_vocabulary_and_a_warning():
+def loop_of_its_own(flags):
+    """The embedding's rows, and the notes."""
     from megatron.training import get_run_config, initialize_megatron
 
     rows = []
@@ -251,8 +252,14 @@ def test_a_loop_of_its_own_gets_the_vocabulary_and_a_warning():
 
         names["pretrain"] = loop
 
-    _, notes = script("--mock-data --extra-vocab-size 300 --ema-decay 0.5", edit=edit)
+    return rows, script(f"--mock-data {flags}", edit=edit)[1]
+
+
+def test_a_loop_of_its_own_gets_the_vocabulary_and_a_warning(te_ranks):
+    rows, notes = loop_of_its_own("--extra-vocab-size 300 --ema-decay 0.5")
     assert rows == [640] and "--ema-decay 0.5: no effect in a loop" in notes
+    fp8 = "--transformer-impl torch --bf16 --fp8-format hybrid"
+    assert "--fp8-format: no effect in a loop" in te_ranks.run(1, loop_of_its_own, fp8)[0][1]
 
 
 def test_what_would_train_wrongly_stops_the_run(corpus, tmp_path):

@@ -160,6 +160,8 @@ class Script:
         for dest in dict.fromkeys(dests):
             if dest not in taken and command.changed(dest):
                 yield command.spell(dest)
+        if command.given("fp8") and not self.args.fp8:  # It is ours to do, not TE's.
+            yield command.flag("fp8")
 
 
 def _take_back(name: str, ours: str, before: str | None) -> None:

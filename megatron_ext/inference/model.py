@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.utils import unwrap_model
 from torch import Tensor
@@ -118,6 +118,15 @@ class LanguageModel:
         share = gpt._scale_logits(multiply(hidden, weight, None))
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
         return self._checked(logits[..., : self.vocabulary].float())
+
+    def next_token_logits(self, hidden: Tensor, multiply: Linear, head: Any = None) -> Tensor:
+        """Those of the tokenizer's tokens, for ranks that decode the same rows together."""
+        if self.gpt.config.expert_model_parallel_size > 1:
+            # Each GPU sums its experts' outputs in another order, which could decide a near tie.
+            group = parallel_state.get_expert_tensor_and_model_parallel_group()
+            hidden = hidden.contiguous()
+            torch.distributed.broadcast(hidden, group=group, group_src=0)
+        return self.project(hidden, head, multiply)[..., : self.tokenizer.vocab_size]
 
     def _checked(self, logits: Tensor) -> Tensor:
         # A NaN fails the comparison too.

@@ -29,9 +29,9 @@ _is_masked_sum = ContextVar("is_masked_sum", default=False)
 
 
 @contextmanager
-def as_masked_sum() -> Iterator[None]:
+def as_masked_sum(is_promised: bool = True) -> Iterator[None]:
     """Promises that losses computed here are only ever weighed by their masks, and summed."""
-    token = _is_masked_sum.set(True)
+    token = _is_masked_sum.set(is_promised)
     try:
         yield
     finally:

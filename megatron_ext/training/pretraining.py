@@ -50,8 +50,10 @@ class Pretraining(Task):
         """A task's own batch fields reach the model as keyword arguments."""
         reader = run.reader
         loss_function = functools.cache(lambda: build_loss_func(run.config))
+        # A plugin, or a hook on the model, may weigh the tokens' losses in its own way.
+        features = run.job.command.active
+        is_built_in = all(type(each).__module__.startswith("megatron_ext.") for each in features)
 
-        @as_masked_sum()
         def step(
             iterator: Iterator[Batch] | None, model: Any, return_schedule_plan: bool = False
         ) -> tuple[Any, Callable[..., Any]]:
@@ -59,12 +61,13 @@ class Pretraining(Task):
             timer.start()
             inputs = reader.read(iterator, model, model.training)
             timer.stop()
-            if return_schedule_plan:
-                output = model.build_schedule_plan(**inputs)
-            elif inputs.get("packed_seq_params") is None:
-                output = model(**inputs)
-            else:
-                output = _forward_packed(model, inputs, reader.micro_batch_size(model.training))
+            with as_masked_sum(is_built_in and not unwrap_model(model)._forward_hooks):
+                if return_schedule_plan:
+                    output = model.build_schedule_plan(**inputs)
+                elif inputs.get("packed_seq_params") is None:
+                    output = model(**inputs)
+                else:
+                    output = _forward_packed(model, inputs, reader.micro_batch_size(model.training))
             return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
 
         return step

@@ -1,8 +1,7 @@
 """Times one side on one shape. Each runs in a process of its own, so that its memory is its own."""
 
-import itertools
 import json
-import time
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +10,15 @@ from conversations import write_conversations
 from libraries import MODELS, in_transformers
 from memory import ActivationMeter, peak_bytes
 from shapes import Shape, Side
+from turns import Stopwatch, now
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 WARM_UP_STEPS = 3
 _TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def now() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def gemm_rates(precision: str) -> dict[str, float]:
-    """The best FLOP/s of a large matrix product, for each of torch's libraries on this device."""
+def gemm_rates(precision: str) -> dict[str, tuple[float, float]]:
+    """The best and median FLOP/s of a large matrix product, in each of torch's libraries."""
     from megatron_ext.launch import host
 
     dtype = _TYPES[precision]
@@ -39,17 +33,18 @@ def gemm_rates(precision: str) -> dict[str, float]:
     if DEVICE == "cpu" and torch.backends.mkldnn.is_available():
         linear = torch.ops.mkldnn._linear_pointwise
         products["oneDNN"] = lambda: linear(left, right, None, "none", [], "")
-    best = dict.fromkeys(products, float("inf"))
+    rates: dict[str, list[float]] = {name: [] for name in products}
     for name, product in [*products.items()] * 20:
         start = now()
         product()
-        best[name] = min(best[name], now() - start)
-    return {name: 2 * size**3 / seconds for name, seconds in best.items()}
+        rates[name].append(2 * size**3 / (now() - start))
+    return {name: (max(each), statistics.median(each)) for name, each in rates.items()}
 
 
 def _time_megatron(
-    shape: Shape, flags: str, steps: int, meter: ActivationMeter, folder: Path
-) -> tuple[list[float], float | None]:
+    shape: Shape, flags: str, steps: int, watch: Stopwatch, meter: ActivationMeter, folder: Path
+) -> float:
+    """Returns the FLOPs of a step."""
     from megatron_ext import pretrain
     from megatron_ext.arguments.start_up import load_megatron_for
 
@@ -58,26 +53,24 @@ def _time_megatron(
     from megatron.training.callbacks import Callback
 
     class Clock(Callback):
-        def __init__(self) -> None:
-            self.ticks: list[float] = []
-            self.flops = 0.0
+        flops = 0.0
 
         def on_train_step_start(self, context: Any) -> None:
-            meter.watch(context.model[0], len(self.ticks) == WARM_UP_STEPS - 1)
-            self.ticks.append(now())
+            watch.lap()
+            meter.watch(context.model[0], len(watch.seconds) == WARM_UP_STEPS - 1)
 
         def on_train_end(self, context: Any) -> None:
-            self.ticks.append(now())
+            watch.lap()
             self.flops = context.train_state.num_floating_point_operations_so_far / steps
 
     clock = Clock()
     pretrain(words, callbacks=[clock])
-    return clock.ticks, clock.flops
+    return clock.flops
 
 
 def _time_library(
-    shape: Shape, side: Side, steps: int, meter: ActivationMeter
-) -> tuple[list[float], float | None]:
+    shape: Shape, side: Side, steps: int, watch: Stopwatch, meter: ActivationMeter
+) -> None:
     with torch.device(DEVICE):
         loss_of = MODELS[str(side.library)](shape)
     autocasts = shape.precision == "bf16" and side.has_fp32_weights
@@ -87,7 +80,7 @@ def _time_library(
     optimizer = torch.optim.AdamW(loss_of.parameters(), lr=1e-4, fused=True)
     micro_batches = shape.global_batch // shape.micro_batch
     size = shape.micro_batch, shape.sequence
-    ticks = [now()]
+    watch.lap()
     for step in range(steps):
         meter.watch(loss_of, step == WARM_UP_STEPS - 1)
         for _ in range(micro_batches):
@@ -97,24 +90,21 @@ def _time_library(
         torch.nn.utils.clip_grad_norm_(loss_of.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        ticks.append(now())
-    return ticks, None
+        watch.lap()
 
 
 def _time_trl(
-    shape: Shape, steps: int, meter: ActivationMeter, folder: Path
-) -> tuple[list[float], float | None]:
+    shape: Shape, steps: int, watch: Stopwatch, meter: ActivationMeter, folder: Path
+) -> None:
     """With its packing and its default loss. Its activation checkpointing is off, as ours is."""
     import datasets
     import transformers
     import trl
 
-    ticks: list[float] = []
-
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **given: Any) -> None:
-            meter.watch(given["model"], len(ticks) == WARM_UP_STEPS - 1)
-            ticks.append(now())
+            watch.lap()
+            meter.watch(given["model"], len(watch.seconds) == WARM_UP_STEPS - 1)
 
     config = trl.SFTConfig(
         output_dir=str(folder),
@@ -137,10 +127,12 @@ def _time_trl(
         callbacks=[Clock()],
     )
     trainer.train()
-    return [*ticks, now()], None
+    watch.lap()
 
 
-def run_side(shape: Shape, side: Side, steps: int, same_allocator: bool, result: Path) -> None:
+def run_side(
+    shape: Shape, side: Side, steps: int, same_allocator: bool, watch: Stopwatch, result: Path
+) -> None:
     from megatron_ext.errors import launcher_rank
     from megatron_ext.launch.host import keep_freed_memory, share_cores
 
@@ -153,14 +145,15 @@ def run_side(shape: Shape, side: Side, steps: int, same_allocator: bool, result:
         write_conversations(shape, result.parent)
     meter = ActivationMeter(DEVICE)
     steps += WARM_UP_STEPS
+    flops = None
     if side.flags is not None:
-        ticks, flops = _time_megatron(shape, side.flags, steps, meter, result.parent)
+        flops = _time_megatron(shape, side.flags, steps, watch, meter, result.parent)
     elif side.library == "trl":
-        ticks, flops = _time_trl(shape, steps, meter, result.parent)
+        _time_trl(shape, steps, watch, meter, result.parent)
     else:
-        ticks, flops = _time_library(shape, side, steps, meter)
+        _time_library(shape, side, steps, watch, meter)
     measurement = {
-        "seconds": [end - start for start, end in itertools.pairwise(ticks[WARM_UP_STEPS:])],
+        "seconds": watch.seconds[WARM_UP_STEPS:],
         "peak_bytes": peak_bytes(DEVICE),
         "activation_bytes": meter.bytes,
         "flops": flops,

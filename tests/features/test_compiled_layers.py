@@ -2,6 +2,7 @@
 
 import io
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from megatron_ext.features.gpu_kernels import fp8, layers
 from tests.gpu_check import kernels
 from tests.harness.checking import judged
 from tests.harness.matrix import CP, PP, SHARDED, SP, TP
-from tests.harness.runs import DROPOUT, LLAMA, TINY, train
+from tests.harness.runs import DROPOUT, LLAMA, TINY, attempt, train
 
 OURS = f"{LLAMA} --transformer-impl torch --bf16 --num-layers 2"
 OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 1000"
@@ -88,6 +89,38 @@ def test_a_layer_that_gains_a_hook_is_called_part_by_part(te_ranks, corpus):
     assert (calls, hooked) == (1 + 4, 4)
 
 
+def run_that_decodes(flags):
+    from megatron.core.utils import unwrap_model
+    from megatron.training.callbacks import Callback
+
+    from megatron_ext.inference.decoding.cache import stepping
+
+    class Decoder(Callback):
+        def on_train_start(self, context):
+            with stepping(unwrap_model(context.model[0])):
+                pass
+
+    with counting_compiled_calls() as calls:
+        base = TINY.replace("--no-compile", "")
+        train(OURS, "--eval-iters 0 --train-iters 1", flags, base=base, callbacks=[Decoder()])
+    return len(calls)
+
+
+def test_layers_are_still_compiled_after_decoding(te_ranks, corpus):
+    assert te_ranks.run(1, run_that_decodes, f"--data-path {corpus}") == [1 + 8]
+
+
+def compiled_hybrid(flags):
+    with redirect_stderr(notes := io.StringIO()):
+        _, calls, _ = compiled_run(flags, "--hybrid-layer-pattern *- --train-iters 1")
+    return calls, notes.getvalue()
+
+
+def test_a_hybrid_models_half_layers_are_left_alone(te_ranks, corpus):
+    calls, notes = te_ranks.run(1, compiled_hybrid, f"--data-path {corpus}")[0]
+    assert calls == 0 and "failed its check" not in notes
+
+
 def rounded(tensor, dtype):
     scale = tensor.abs().max().double() / torch.finfo(dtype).max
     return (tensor / scale).to(dtype).double() * scale
@@ -143,6 +176,7 @@ def test_fp8_says_when_no_linear_fits(te_ranks, corpus):
         ("--bf16 --fp8-margin 2", "does not support --fp8-margin 2"),
         ("--bf16 --no-gpu-kernels", "does not support --no-gpu-kernels"),
         ("--bf16 --fp8-param-gather", "needs --transformer-impl transformer_engine"),
+        ("--bf16 --hybrid-layer-pattern *-", "does not support --hybrid-layer-pattern"),
         ("", "needs --bf16 or --fp16"),
     ],
 )
@@ -150,6 +184,28 @@ def test_fp8_refuses_what_it_cannot_express(flags, expected):
     assert expected in " ".join(
         judged(f"--transformer-impl torch --fp8-format hybrid {flags}").errors
     )
+
+
+def fp8_where_it_cannot_run(flags):
+    from megatron.training.models.gpt import GPTModelBuilder
+
+    from megatron_ext.features import gpu_kernels
+    from megatron_ext.launch import machine
+
+    with mock.patch.object(gpu_kernels.torch.cuda, "get_device_capability", lambda: (8, 0)):
+        on_an_a100 = attempt(train, OURS, flags)
+    with mock.patch.object(machine, "HAVE_TE", False):
+        own_model = attempt(partial(train, model_builder=GPTModelBuilder), "--bf16", flags)
+    with mock.patch.object(fp8, "_product", side_effect=RuntimeError("no kernel")):
+        return on_an_a100, own_model, notes_of(f"{OURS} {flags}")
+
+
+def test_fp8_is_never_dropped_without_a_word(te_ranks, corpus):
+    flags = f"--fp8-format hybrid --train-iters 1 --eval-iters 0 --data-path {corpus}"
+    on_an_a100, own_model, failed = te_ranks.run(1, fp8_where_it_cannot_run, flags)[0]
+    assert "--fp8-format hybrid needs a GPU of compute capability 8.9" in on_an_a100
+    assert "needs Transformer Engine in a model of your own" in own_model
+    assert "all ranks train in half precision, WITHOUT FP8" in failed
 
 
 def test_fp8_names_the_recipe_that_it_takes():

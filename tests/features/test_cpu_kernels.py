@@ -91,12 +91,15 @@ def test_a_run_without_the_instructions_says_so_and_trains_alike(
     assert operand_types(lambda: half @ half)["aten::mm"] == {"c10::BFloat16"}
 
 
+@pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_large_products_go_to_onednn(is_transposed):
+def test_large_products_go_to_onednn(is_transposed, vectors, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    gains = is_transposed or vectors == "AVX512"
     left, right = torch.randn(256, 512, requires_grad=True), torch.randn(512, 1024)
     right = right.T.contiguous().T if is_transposed else right
     with products.on_onednn():
-        assert "mkldnn::_linear_pointwise" in operand_types(lambda: left @ right)
+        assert ("mkldnn::_linear_pointwise" in operand_types(lambda: left @ right)) == gains
         assert "mkldnn::_linear_pointwise" not in operand_types(lambda: left[:8] @ right)
         product = left @ right
         product.backward(product.detach())

@@ -230,6 +230,27 @@ def test_a_micro_batch_never_waits_for_the_device(te_ranks, corpus):
     assert len([name for name in names if "attention_forward" in name]) == 4
 
 
+def gradient_norms_with_weighed_losses(flags):
+    from megatron.core.utils import unwrap_model
+    from megatron.training.callbacks import Callback
+
+    class Weigher(Callback):
+        def on_train_start(self, context):
+            weights = torch.linspace(0, 2, 32)
+            unwrap_model(context.model[0]).register_forward_hook(lambda *call: call[2] * weights)
+
+    return train(flags, callbacks=[Weigher()]).gradient_norms
+
+
+def test_a_hook_may_weigh_the_losses_in_its_own_way(te_ranks, corpus):
+    flags = f"{LLAMA} --transformer-impl torch --train-iters 2 --eval-iters 0 --data-path {corpus}"
+    (norms,) = te_ranks.run(1, gradient_norms_with_weighed_losses, flags)
+    local = f"{flags} --transformer-impl local"
+    assert norms == pytest.approx(
+        te_ranks.run(1, gradient_norms_with_weighed_losses, local)[0], 0.1
+    )
+
+
 def reads_of_the_device(flags):
     from megatron_ext.training import batches
 

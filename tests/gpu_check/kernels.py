@@ -20,6 +20,7 @@ _STEP = """
     --hidden-size 64 --init-method-std 0.1 --global-batch-size 4 --train-iters 1 --eval-iters 0
 """
 _LLAMA = f"{LLAMA} --kv-channels 64"
+_YARN = "--position-embedding-type yarn --rotary-scaling-factor 4"
 _DOCUMENTS = "--reset-attention-mask"
 # In the first layer alone, where rounding cannot yet send a token to another expert.
 _EXPERTS = f"{_LLAMA} --num-layers 1 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 32"
@@ -45,7 +46,7 @@ COMPILED_CASES = {
 WHOLE_LAYERS = {
     "whole layers": f"{_LLAMA} --qk-layernorm {_DOCUMENTS}",
     "whole layers, with biases": "--kv-channels 64 --recompute-activations",
-    "whole layers, recomputed": f"{_LLAMA} {FULL_RECOMPUTE} --grad-reduce-in-bf16",
+    "whole layers, recomputed": f"{_LLAMA} {_YARN} {FULL_RECOMPUTE} --grad-reduce-in-bf16",
     "whole layers, with experts": f"{_EXPERTS} --moe-router-topk 8",  # No route can flip.
 }
 FP8_CASES = {

@@ -113,6 +113,22 @@ def test_on_transformer_engine_it_generates_without_a_cache(other, corpus, te_ra
     assert found["generated"] == generated
 
 
+def continuation_with_own_rounding(folder):
+    """Each rank's states differ, as those of GPUs that add their experts' outputs atomically."""
+    with open_checkpoint(folder, "--expert-model-parallel-size", "2") as model:
+        random = torch.Generator().manual_seed(torch.distributed.get_rank())
+        model.gpt.decoder.register_forward_hook(
+            lambda *call: call[2] + torch.randn(call[2].shape, generator=random)
+        )
+        return continuation(model)
+
+
+def test_ranks_that_share_experts_choose_the_same_tokens(corpus, ranks, tmp_path):
+    train(LLAMA, f"--num-experts 2 --train-iters 1 --data-path {corpus} --save {tmp_path}")
+    first, second = ranks.run(2, continuation_with_own_rounding, tmp_path)
+    assert first == second and len(first) == 6
+
+
 class WithFields(torch.utils.data.Dataset):
     def __init__(self, samples):
         self.samples = samples

@@ -4,7 +4,6 @@ They are registered with torch's dispatcher, below autograd. So they serve Megat
 compiled graphs and every backward pass alike.
 """
 
-import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -103,20 +102,23 @@ def _attention_backward(dtype: torch.dtype, plain: Any, *args: Any, **options: A
 
 
 def onednn_beats_blas() -> bool:
-    """On AMD's processors, MKL leaves the widest instructions unused."""
+    """MKL is not tuned for AMD's processors, and leaves their AVX-512 unused."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and platform.machine() == "x86_64" and "AMD" in host.processor_name()
+    return has_both and "AMD" in host.processor_name()
 
 
 def on_onednn() -> AbstractContextManager[None]:
-    return _replacing({aten.mm.default: _mm_on_onednn})
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _replacing({aten.mm.default: partial(_mm_on_onednn, has_avx512)})
 
 
-def _mm_on_onednn(plain: Any, left: Tensor, right: Tensor) -> Tensor:
+def _mm_on_onednn(has_avx512: bool, plain: Any, left: Tensor, right: Tensor) -> Tensor:
+    if not (left.ndim == right.ndim == 2 and left.dtype == right.dtype == torch.float32):
+        return plain(left, right)
     is_large = len(left) >= _ONEDNN_ROWS and len(left) * right.numel() >= _ONEDNN_MULTIPLICATIONS
-    is_fp32 = left.dtype == right.dtype == torch.float32
-    # It would copy any other layout, and lose what it gains.
-    is_dense = left.is_contiguous() and (right.is_contiguous() or right.mT.is_contiguous())
-    if is_large and is_fp32 and is_dense and left.ndim == right.ndim == 2:
+    # With AVX2 it wins only a forward pass's product. It would have to copy any third layout.
+    is_forward = right.mT.is_contiguous()
+    gains = is_forward or (has_avx512 and right.is_contiguous())
+    if is_large and gains and left.is_contiguous():
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return plain(left, right)

@@ -15,12 +15,19 @@ from megatron.training.callbacks import Callback
 from megatron_ext.arguments.options import Options, option
 from megatron_ext.feature import Feature
 from megatron_ext.launch.machine import Machine
+from megatron_ext.rules.hardware import turn_off
+from megatron_ext.toolkit.callers_model import CallersModel
 from megatron_ext.training.run import Run
 
 _NOT_WITH_FP8 = """
     gpu_kernels fp8_margin fp8_amax_history_len fp8_amax_compute_algo fp8_dot_product_attention
     fp8_multi_head_attention use_megatron_fsdp use_torch_fsdp2 parallel_linear_impl
+    hybrid_layer_pattern
 """
+
+
+def has_fp8() -> bool:
+    return torch.cuda.get_device_capability() >= (8, 9)
 
 
 @dataclass
@@ -64,10 +71,16 @@ class GPUKernels(Feature):
             )
 
         if args.fp8:
-            self._take_over_fp8()
+            self._take_over_fp8(machine)
 
-    def _take_over_fp8(self) -> None:
+    def _take_over_fp8(self, machine: Machine) -> None:
         command, args = self.command, self.args
+        if any(isinstance(each, CallersModel) for each in command.features):
+            turn_off(command, "fp8", "Transformer Engine in a model of your own")
+            return
+        if not machine.assumed and not has_fp8():
+            turn_off(command, "fp8", "a GPU of compute capability 8.9 or later, such as an H100")
+            return
         # Megatron must not see it, since it would turn to Transformer Engine.
         self.fp8_format = args.fp8
         args.fp8 = None

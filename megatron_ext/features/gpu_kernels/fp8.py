@@ -99,6 +99,7 @@ def _forward_impl(linear: Any, input: Tensor, weight: Tensor, bias: Any, **optio
 
 class FP8Linears(Upgrade):
     name = "FP8"
+    fallback = "train in half precision, WITHOUT FP8"
     if_unused = f"nothing runs in FP8: no layer has a linear whose sizes divide by {ALIGNMENT}."
 
     def __init__(self, recipe: Recipe, modules: Sequence[nn.Module], device: torch.device) -> None:

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from megatron_ext.features.gpu_kernels import fp8, wgrad
 from megatron_ext.features.gpu_kernels.upgrades import TOLERANCE, Upgrade, has_hooks, require_close
+from megatron_ext.kernels.attention import FusedAttention
 
 # With any of these, something runs between the parts that the compiler cannot trace.
 _UNTRACEABLE = ("attention_output_gate", "no_rope_freq", "test_mode", "qk_clip")
@@ -122,12 +123,12 @@ class _Compiled:
         linears = [part for part in self.twin.modules() if isinstance(part, _Linear)]
         self.fused_weights = [linear.weight for linear in linears if linear.fuses_wgrad]
 
-    def __call__(self, hidden: Tensor, /, **inputs: Any) -> tuple[Tensor, None]:
-        layer = self.layer
+    def __call__(self, hidden_states: Tensor, *more: Any, **inputs: Any) -> tuple[Tensor, None]:
+        layer, hidden = self.layer, hidden_states
         given = {name for name, value in inputs.items() if value is not None}
         is_usual = hidden.shape == self.shape and given <= {"attention_mask", "rotary_pos_emb"}
-        if not (layer.training and is_usual) or has_hooks(self.parts):
-            return TransformerLayer.forward(layer, hidden, **inputs)
+        if more or not (layer.training and is_usual) or has_hooks(self.parts):
+            return TransformerLayer.forward(layer, hidden, *more, **inputs)
         attention = layer.self_attention
         attend = attention.core_attention
         if attention.checkpoint_core_attention:
@@ -177,7 +178,9 @@ class CompiledLayers(Upgrade):
             set(config.recompute_modules) - {"core_attn", "moe", "shared_experts"}
         )
         return (
-            config.tensor_model_parallel_size == 1
+            isinstance(module.self_attention.core_attention, FusedAttention)  # Not a script's own.
+            and not isinstance(module.mlp, IdentityOp)  # A hybrid model's layer is half of one.
+            and config.tensor_model_parallel_size == 1
             and config.params_dtype != torch.float32
             and config.cuda_graph_impl == "none"
             and config.mlp_chunks_for_training == 1
@@ -190,7 +193,7 @@ class CompiledLayers(Upgrade):
         )
 
     def prove(self) -> None:
-        """At the run's own size, so that the graphs that are proved are those that will run."""
+        """At the run's own size, so that the graphs that are proved are those that will train."""
         kinds = {(layer.is_moe_layer, _is_fp8(layer)): layer for layer in self.modules}
         for layer in kinds.values():
             with torch.random.fork_rng([self.device] if self.device.index is not None else []):
@@ -199,9 +202,7 @@ class CompiledLayers(Upgrade):
     def _prove(self, layer: Any) -> None:
         hidden = self.draw(*self.shape).requires_grad_()
         grad = self.draw(*self.shape)
-        rotary = (
-            None if self.rotary is None else self.rotary(layer.config.max_seq_length_per_sample)
-        )
+        rotary = self._angles(layer.config.max_seq_length_per_sample)
         compiled = _Compiled(layer, self.shape)
         plain = _without_hooks(layer)
         plain.self_attention.core_attention = _Mix()
@@ -216,6 +217,10 @@ class CompiledLayers(Upgrade):
         actual = _gradients(compiled.run(hidden, rotary, _Mix()), grad, hidden, weights)
         for pair in zip(actual, expected, strict=True):
             require_close(*pair, 2 * fp8.TOLERANCE if _is_fp8(layer) else TOLERANCE)
+
+    def _angles(self, length: int) -> Tensor | None:
+        angles = None if self.rotary is None else self.rotary(length)
+        return angles[0] if isinstance(angles, tuple) else angles  # YaRN also gives its scale.
 
     def install(self, stack: ExitStack) -> None:
         stack.callback(wgrad.forget)

@@ -19,6 +19,8 @@ class Upgrade:
     """A faster kernel, for some of the modules on this rank."""
 
     name: ClassVar[str]
+    fallback: ClassVar[str] = "use the plain kernels, which are slower"
+    """What the ranks do if its proof fails."""
     if_unused: ClassVar[str | None] = None
     """What to say if it suits no module on any rank. It is for one that the user asks for."""
 
@@ -101,7 +103,7 @@ class Installer(Callback):
             if failure := next(filter(None, failures), None):
                 print_once(
                     f"{upgrade.name} failed its check on rank {failures.index(failure)}, so all "
-                    f"ranks use the plain kernels, which are slower: {failure}"
+                    f"ranks {upgrade.fallback}: {failure}"
                 )
             elif upgrade.modules:
                 upgrade.install(self.stack)

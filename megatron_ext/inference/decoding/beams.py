@@ -60,7 +60,7 @@ class _GenerationAdapter(PreTrainedModel, GenerationMixin):
         else:  # A row that has ended is filled with padding, which the embedding lacks.
             hidden = model.hidden(input_ids.clamp(max=self.pad - 1))
         multiply = self.stepper.linear if self.stepper else linear
-        logits = model.project(hidden[-1:], multiply=multiply).transpose(0, 1)[..., : self.pad]
+        logits = model.next_token_logits(hidden[-1:], multiply).transpose(0, 1)
         return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
 
     def _step(self, stepper: Stepper, input_ids: Tensor) -> Tensor:

@@ -165,8 +165,11 @@ def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]
                     setattr(owner, name, kind(child, stepper))
         for layer in gpt.modules():
             if isinstance(layer, TransformerLayer) and _is_cached(layer):
+                if "forward" in vars(layer):  # As that of a compiled layer is.
+                    undo.callback(setattr, layer, "forward", layer.forward)
+                else:
+                    undo.callback(delattr, layer, "forward")
                 layer.forward = decoding_forward(layer, stepper.linear)
-                undo.callback(delattr, layer, "forward")
         yield stepper
 
 

@@ -5,7 +5,7 @@
         engine.step()
 
 Requests can be added between any two steps. Ranks that share a model must add the same requests
-before the same steps. They then decide alike, without a message.
+before the same steps. They then have the same logits, and so decide alike.
 """
 
 from collections import deque
@@ -23,6 +23,7 @@ from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
 
 _PROMPT_TOKENS_IN_A_STEP = 1024  # This bounds the activations. A longer prompt still goes whole.
+_LEAST_SHARED = 0.25  # Of a prompt. The rest needs masked attention, which is slower.
 
 
 class Engine:
@@ -66,8 +67,7 @@ class Engine:
         hidden = self.batch.last_hidden(self.running, arrivals)
         for request in arrivals:
             self.running += request.rows
-        logits = self.model.project(hidden, multiply=self.linear)
-        logits = logits[:, : self.model.tokenizer.vocab_size]
+        logits = self.model.next_token_logits(hidden, self.linear)
         chosen = choose(logits, self.running, self.options, self.end_tokens)
         for row, token in zip(self.running, chosen, strict=True):
             row.tokens.append(token)
@@ -119,6 +119,8 @@ class _Together:
             prompt = request.prompt
             # A system message is computed once. The last token always is, for its logits.
             shared = _common_length(before, prompt[:-1])
+            if shared < _LEAST_SHARED * len(prompt):
+                shared = 0
             tokens += prompt[shared:]
             most = len(prompt) + request.limit
             sizes.append(Arrival(len(prompt), len(request.rows), most, shared))

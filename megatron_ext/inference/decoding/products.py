@@ -20,7 +20,7 @@ _MOST_PACKED_BYTES = 4 * 2**30
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = inputs.numel() // inputs.shape[-1]
-    if devices.is_cuda(inputs.device) or not 1 < rows <= _FEW_ROWS:
+    if devices.is_cuda(inputs.device) or inputs.dtype != torch.float32 or not 1 < rows <= _FEW_ROWS:
         return F.linear(inputs, weight, bias)
     # For a few rows, a CPU's BLAS is faster with the large matrix on the left.
     output = (weight @ inputs.reshape(rows, -1).T).T.contiguous().view(*inputs.shape[:-1], -1)

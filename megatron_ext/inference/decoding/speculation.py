@@ -66,8 +66,7 @@ class _Drafter:
 def best_tokens(
     model: LanguageModel, stepper: Stepper, hidden: Tensor, head: torch.nn.Module | None
 ) -> list[int]:
-    logits = model.project(hidden, head, stepper.linear)
-    return logits[:, 0, : model.tokenizer.vocab_size].argmax(dim=1).tolist()
+    return model.next_token_logits(hidden, stepper.linear, head)[:, 0].argmax(dim=1).tolist()
 
 
 def speculate(
