@@ -79,6 +79,9 @@ class Feature:
     def set_defaults(self) -> None:
         """Right after parsing, even if the feature is off. The saved config has these values."""
 
+    def find_model(self) -> None:
+        """Name a checkpoint to start from, which may have to be made first."""
+
     def restore(self, stored: Namespace) -> None:
         """For --use-checkpoint-args. It is called even if the feature is off."""
         for dest, value in self.describe(stored).items():
@@ -124,6 +127,9 @@ class Feature:
     def around_datasets(self, datasets: Any) -> Any:
         """Others in place of the three that the task or the caller has built on this rank."""
         return datasets
+
+    def finish(self) -> None:
+        """After a run that has reached its end, and has let go of Megatron."""
 
     # Checkpoints.
 
@@ -209,6 +215,3 @@ class Task(Feature):
     def forward_step(self, run: Run) -> Callable[..., Any]:
         """Megatron's `(data_iterator, model) -> (output, loss_function)`."""
         raise NotImplementedError
-
-    def finish(self) -> None:
-        """After a run that has reached its end, and has let go of Megatron."""

@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 import psutil
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # What has been imported need not be searched after each test.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["MEGATRON_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

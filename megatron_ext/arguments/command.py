@@ -37,6 +37,10 @@ class Command:
     """All of them, on or off."""
     opens_files: bool = True
     """Off where a command is judged far from its files."""
+    loads_weights: bool = True
+    """Off where a command is only judged."""
+    future_checkpoint: Any = None
+    """The `Checkpoint` that the run would make before it starts, where it is only judged."""
     is_only_planned: bool = False
     """Whether only the model matters, and not what else a run would need."""
     reads_data: bool = True

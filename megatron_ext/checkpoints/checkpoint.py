@@ -67,6 +67,8 @@ def find_checkpoint(command: Command, config: PretrainConfigContainer) -> Checkp
     has_first = not checkpointing.checkpoint_exists(args.load) and args.pretrained_checkpoint
     dest = "pretrained_checkpoint" if has_first else "load"
     root = getattr(args, dest)
+    if has_first and command.future_checkpoint:
+        return command.future_checkpoint
     try:
         tracked = find_step(root, config.checkpoint.ckpt_step, []) if root else None
         folder = _later_non_persistent_step(root, tracked, config) or tracked

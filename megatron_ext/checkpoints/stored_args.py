@@ -74,7 +74,7 @@ def _restore(command: Command, restored: Namespace, stored: Namespace, root: str
     """`restored` has what upstream restores, which is only a part of the architecture."""
     args = command.args
     # An import's record travels on, so that a fine-tuned model exports as its source was.
-    dests = [*architecture.roles(), "hf_origin"]
+    dests = [*architecture.roles(), "hf_origin", "hf_source"]
     for options in OPTION_GROUPS.values():
         dests += [dest for dest, facts in options.facts().items() if facts.checkpoint]
     same_tokenizer = args.use_tokenizer_model_from_checkpoint_args and not (

@@ -23,7 +23,7 @@ _OWN_COMMANDS = {
     "rehearse": "train, save and resume a toy of a cluster's command on the CPU",
     "ui": "set up, start and watch runs on a web page",
     "preprocess": "tokenize a corpus into Megatron's .bin and .idx files",
-    "inspect": "show what a tokenized corpus or a folder of checkpoints holds",
+    "inspect": "show what a corpus, a file of conversations or a folder of checkpoints holds",
     "plot": "draw the loss and throughput of runs",
     "train-tokenizer": "train a SentencePiece or byte-level BPE tokenizer on a corpus",
     "import-hf": "turn a Hugging Face model into a Megatron checkpoint",

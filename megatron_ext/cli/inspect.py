@@ -1,4 +1,4 @@
-"""Show each corpus's sizes, tokenizer and a decoded sample, or a folder's checkpoints."""
+"""Show a corpus's sizes and a sample, conversations' trained tokens, or a folder's checkpoints."""
 
 import functools
 import itertools
@@ -18,7 +18,8 @@ from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError, collecting, print_notices
 from megatron_ext.preprocess import inspection
 from megatron_ext.preprocess.decoders import quick_decoder
-from megatron_ext.preprocess.options import InspectOptions
+from megatron_ext.preprocess.options import ConversationOptions, InspectOptions
+from megatron_ext.preprocess.sources import names_raw_data
 
 _TOKENIZER_FLAGS = ("tokenizer_type", "tokenizer_model", "vocab_file")
 
@@ -29,6 +30,12 @@ def main(argv: list[str]) -> None:
     options = InspectOptions.from_args(args)
     with quiet_megatron():
         given = None
+        if options.hf_model:
+            if any(getattr(args, dest, None) for dest in _TOKENIZER_FLAGS):
+                problems.append("--hf-model and the tokenizer flags both name a tokenizer.")
+            vars(args).update(
+                tokenizer_type="HuggingFaceTokenizer", tokenizer_model=options.hf_model
+            )
         if any(getattr(args, dest, None) for dest in _TOKENIZER_FLAGS):
             with collecting(problems):
                 given = _megatrons_tokenizer(args)
@@ -42,10 +49,25 @@ def main(argv: list[str]) -> None:
                 if holds_checkpoints(prefix):
                     show_checkpoints(prefix)
                     continue
+                if names_raw_data(prefix):
+                    _show_conversations(command, prefix, given)
+                    continue
                 corpus = Corpus(prefix)
                 _show(corpus, _decoder(corpus, given, load), options)
     if problems:
         raise UsageError(*problems)
+
+
+def _show_conversations(command: Command, pattern: str, tokenizer: Tokenizer | None) -> None:
+    if tokenizer is None:
+        raise UsageError(f"{pattern} is not tokenized. To read conversations, give --hf-model.")
+    from megatron_ext.preprocess.conversations import ConversationReader
+    from megatron_ext.preprocess.highlighting import show_conversations
+
+    args = command.args
+    most_tokens = args.sample_tokens if command.given("sample_tokens") else None
+    for file in ConversationReader(tokenizer, ConversationOptions.from_args(args)).open(pattern):
+        show_conversations(file, tokenizer, args.samples, most_tokens)
 
 
 def _read(argv: list[str]) -> Command:
@@ -58,16 +80,15 @@ def _read(argv: list[str]) -> Command:
 
 def _parser(argv: list[str]) -> ArgumentParser:
     """The tokenizer's flags are Megatron's, so only a command that may use them has them."""
-    parser = build_tool_parser("inspect", __doc__, corpora=InspectOptions)
+    groups: dict[str, type] = {"corpora": InspectOptions, "conversations": ConversationOptions}
+    parser = build_tool_parser("inspect", __doc__, **groups)
     known = parser._option_string_actions
     typed = {setting.flag for setting in split_words(argv, known) if setting.flag}
     if typed - known.keys() or typed & {"-h", "--help"}:
         load_megatron_for(argv)
         from megatron.training.config import TokenizerConfig
 
-        parser = build_tool_parser(
-            "inspect", __doc__, corpora=InspectOptions, tokenizer=TokenizerConfig
-        )
+        parser = build_tool_parser("inspect", __doc__, **groups, tokenizer=TokenizerConfig)
     parser.usage = "%(prog)s PREFIX... [flags]"
     return parser
 

@@ -4,24 +4,29 @@ import itertools
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.training.argument_utils import tokenizer_config_from_args
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
+from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import Use
+from megatron_ext.arguments.parser import add_feature_options
 from megatron_ext.checkpoints.architecture import normalized
 from megatron_ext.checkpoints.finding import require_step
 from megatron_ext.checkpoints.stored_args import tokenizer_paths
+from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.compat.storages import on_the_host
 from megatron_ext.convert.fsdp import FSDPWeights, read_args
-from megatron_ext.convert.hf_config import family_of, write_config
+from megatron_ext.convert.hf_config import family_of, load_json, write_config
 from megatron_ext.convert.hf_files import write_json, write_safetensors
 from megatron_ext.convert.modules import latent_epsilon_caveats
-from megatron_ext.convert.options import ExportOptions
+from megatron_ext.convert.options import ExportOptions, conversion_parser, read_conversion_command
 from megatron_ext.convert.origin import BUFFERS, Origin
 from megatron_ext.convert.tensor_map import (
     EMBEDDING,
@@ -36,7 +41,7 @@ from megatron_ext.convert.torch_dist import CheckpointReader, Weights
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
-from megatron_ext.feature import Feature
+from megatron_ext.feature import Feature, registered_features
 from megatron_ext.files.new_folder import building, require_unused
 from megatron_ext.files.text import read_text
 
@@ -52,6 +57,8 @@ class Export:
     weights: Weights
     write_instead: Callable[[Path, list[Link]], str] | None = None
     """Fills the folder with something else than a model, and says what."""
+    end_tokens: list[int] = field(default_factory=list)
+    """At which generation must stop, beside those that the source model names."""
 
     def overlay(self, folder: Path) -> None:
         """Take the values that another checkpoint has for some of the weights."""
@@ -67,6 +74,27 @@ class _Overlaid:
     def __getitem__(self, key: str) -> Tensor:
         weight = self.under[key]
         return self.over[key].to(weight.dtype) if key in self.over.shapes else weight
+
+
+def export_command(argv: list[str], description: str | None = None) -> Command:
+    """Do what export-hf does with these words, but for --verify."""
+    parser = conversion_parser(
+        "export-hf",
+        description,
+        ExportOptions,
+        source=("DIR", "the checkpoint, as given to --save"),
+        target=("OUT", "the folder to write"),
+    )
+    add_feature_options(parser, Use.EXPORT)
+    command = read_conversion_command(parser, argv)
+    args = command.args
+    features = [kind(command) for kind in registered_features()]
+    with quiet_megatron():
+        written = export_model(
+            Path(args.source), Path(args.target), ExportOptions.from_args(args), features
+        )
+    print(f"wrote a {written} to {args.target}.")
+    return command
 
 
 def export_model(
@@ -103,9 +131,14 @@ def export_model(
     tensors = itertools.chain(
         (each for link in plan for each in link.split(weights[link.key]).items()),
         ((name, weights[key][:vocabulary]) for name, key in copies.items()),
-        _buffers(step),
     )
     dtype = str(weights["decoder.final_layernorm.weight"].dtype).removeprefix("torch.")
+    wanted = (origin.dtype or dtype) if options.dtype == "source" else options.dtype
+    if wanted and wanted != dtype:
+        dtype = wanted
+        tensors = itertools.chain(_converted(tensors, getattr(torch, dtype)), _buffers(step))
+    else:
+        tensors = itertools.chain(tensors, _buffers(step))
     ids = {"bos_token_id": None, "eos_token_id": tokenizer.eod}
     notices = list(_caveats(model, rows, vocabulary))
     with building(target) as draft:
@@ -121,9 +154,32 @@ def export_model(
                 f"the run's --chat-template {template} is gone. Copy it to "
                 f"{target / 'chat_template.jinja'}."
             )
+        _add_end_tokens(draft, export.end_tokens)
         write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
     print_notices(notices)
     return family.architecture
+
+
+def _converted(
+    tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        # A router's bias is in fp32 in any model.
+        result = tensor if name.endswith("correction_bias") else tensor.to(dtype)
+        if dtype == torch.float16 and result.isinf().any():
+            raise UsageError(f"{name} has values beyond float16. Export in bfloat16 or float32.")
+        yield name, result
+
+
+def _add_end_tokens(folder: Path, tokens: list[int]) -> None:
+    """transformers and vLLM stop at those of generation_config.json, or else of config.json."""
+    path = folder / "generation_config.json"
+    settings = load_json(path) if path.exists() else {}
+    known = settings.get("eos_token_id", load_json(folder / "config.json")["eos_token_id"])
+    known = known if isinstance(known, list) else [known]
+    if set(tokens) - set(known):
+        ends = [token for token in dict.fromkeys([*known, *tokens]) if token is not None]
+        write_json(path, settings | {"eos_token_id": ends})
 
 
 def open_step(root: Path, number: int | None) -> tuple[Path, Namespace, Weights]:

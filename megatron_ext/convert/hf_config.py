@@ -1,15 +1,19 @@
 """Turns config.json into Megatron's arguments and back, by a family's rules.
 
-No key is ignored in silence: it has a rule, is listed here as harmless, or is refused.
+No key is ignored in silence: it has a rule, is listed here as harmless, gets a note if transformers
+never reads it either, or is refused.
 """
 
 import copy
+import functools
 import json
+import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoConfig
 
 from megatron_ext.checkpoints.architecture import facts, normalized, with_defaults
@@ -33,6 +37,11 @@ _DROPPED = """
 """
 # Left by other trainers. transformers does not read them, and they are harmless when off.
 _OFF = "rope_interleaved"
+# The modules that read any model's config, beside its family's own.
+_SHARED_READERS = """
+    configuration_utils modeling_utils modeling_rope_utils modeling_layers masking_utils cache_utils
+    quantizers/auto
+"""
 # The dests that must be positive.
 _SIZES = """
     num_layers hidden_size ffn_hidden_size num_attention_heads max_position_embeddings
@@ -80,7 +89,7 @@ def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
                 keys = ", ".join(key for key in rule.keys.split() if key in config)
                 raise UsageError(f"config.json has a bad value among {keys}: {error}.") from error
     problems += _out_of_range(values)
-    problems += _unknown_keys(config, family, parsed.attribute_map)
+    problems += _unknown_keys(config, family)
     if problems:
         raise UsageError(*problems)
     return values
@@ -95,14 +104,39 @@ def _out_of_range(values: Values) -> Iterator[str]:
             yield f"config.json gives {dest} the value {value!r}, which is not a probability."
 
 
-def _unknown_keys(config: Values, family: Family, aliases: dict[str, str]) -> Iterator[str]:
+@functools.cache
+def _words_of_transformers(model_type: str) -> set[str]:
+    """Models also read keys that their config class lacks, so only their source tells which."""
+    root = Path(transformers.__file__).parent
+    shared = [root / f"{name}.py" for name in _SHARED_READERS.split()]
+    files = [*filter(Path.exists, shared), *root.glob(f"models/{model_type}/*.py")]
+    return {word for file in files for word in re.findall(r"\w+", file.read_text("utf-8"))}
+
+
+def _has_no_rule(config: Values, family: Family) -> list[str]:
     known = {*_KEPT.split(), *_DROPPED.split()}
     for rule in family.rules:
         known.update(rule.keys.split())
+    aliases = transformers.CONFIG_MAPPING[family.model_type].attribute_map
     known |= {alias for key, alias in aliases.items() if key in known}
-    for key, value in config.items():
-        is_off = value is None or (key in _OFF.split() and not value)
-        if key not in known and not is_off:
+    known |= {key for key in _OFF.split() if not config.get(key)}
+    return [key for key, value in config.items() if key not in known and value is not None]
+
+
+def unread_keys(config: Values) -> list[str]:
+    """Those that cannot change the model. With code of its own, a model may read any."""
+    family = family_of(config)
+    keys = [key for key in _has_no_rule(config, family) if key not in _OFF.split()]
+    if "auto_map" in config:
+        return []
+    return [key for key in keys if key not in _words_of_transformers(family.model_type)]
+
+
+def _unknown_keys(config: Values, family: Family) -> Iterator[str]:
+    unread = unread_keys(config)
+    for key in _has_no_rule(config, family):
+        value = config[key]
+        if key not in unread:
             yield (
                 f"config.json has {key} = {value!r}, which has no counterpart in Megatron. If it "
                 f"does not change the model, pass --ignore-config-keys {key}."

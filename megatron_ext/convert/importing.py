@@ -19,7 +19,7 @@ from megatron_ext.checkpoints.architecture import normalized, with_defaults
 from megatron_ext.convert import tokenizer_files
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.rules import Values, refusal
-from megatron_ext.convert.hf_config import family_of, load_json, read_config
+from megatron_ext.convert.hf_config import family_of, load_json, read_config, unread_keys
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
 from megatron_ext.convert.modules import latent_epsilon_caveats
 from megatron_ext.convert.options import ImportOptions
@@ -63,7 +63,8 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     generation = source / "generation_config.json"
     generation_config = load_json(generation) if generation.exists() else None
     args.hf_origin = Origin(config, generation_config, not base, stores_tied_head).dumps()
-    _fill_in_run_arguments(args, model)
+    args.hf_source = str(source.resolve()) if Path(name).is_dir() else name
+    fill_in_run_arguments(args, model)
     with building(target) as draft:
         _take_tokenizer(args, source, config, draft / "tokenizer", target.resolve() / "tokenizer")
         writer = CheckpointWriter(draft, args)
@@ -93,7 +94,7 @@ def _require_planned_tensors(
         raise UsageError(*problems)
 
 
-def _fill_in_run_arguments(args: Namespace, model: Namespace) -> None:
+def fill_in_run_arguments(args: Namespace, model: Namespace) -> None:
     """Add what a run's checkpoint would store, beyond the architecture."""
     args.seq_length = min(args.max_position_embeddings, _DEFAULT_SEQUENCE)
     args.padded_vocab_size = _rows_for_any_layout(model, args.vocab_size)
@@ -118,6 +119,8 @@ def _require_routable(args: Namespace) -> None:
 
 def _caveats(model: Namespace, config: Values) -> Iterator[str]:
     yield from latent_epsilon_caveats(model)
+    if keys := ", ".join(unread_keys(config)):
+        yield f"config.json has keys that transformers never reads, and nor do we: {keys}."
     if config.get("embd_pdrop", model.hidden_dropout) != model.hidden_dropout:
         yield (
             f"config.json has embd_pdrop = {config['embd_pdrop']}, but in Megatron the embedding "

@@ -9,6 +9,8 @@ from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, print_notices
 
+DTYPES = ["source", "float32", "bfloat16", "float16"]
+
 
 @dataclass
 class ImportOptions(Options):
@@ -33,6 +35,9 @@ class ExportOptions(Options):
 
     base_checkpoint: str | None = None
     """Where the frozen model under a checkpoint's adapters is now, if it has moved."""
+
+    dtype: str | None = option(None, choices=DTYPES)
+    """By default, the run's. source is that of the model that was imported."""
 
     max_shard_mb: float = option(2000, above=0)
     """The largest safetensors file, in millions of bytes. One is held in memory at a time."""

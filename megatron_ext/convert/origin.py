@@ -28,6 +28,12 @@ class Origin:
     stores_tied_head: bool = False
     """Whether the files had a copy of the embedding as the output layer."""
 
+    @property
+    def dtype(self) -> str | None:
+        """A config that names none is from before half precision."""
+        named = self.config.get("dtype") or self.config.get("torch_dtype") or "float32"
+        return named if self.config and named in ("float32", "bfloat16", "float16") else None
+
     def dumps(self) -> str:
         return json.dumps({"version": _VERSION} | dataclasses.asdict(self))
 

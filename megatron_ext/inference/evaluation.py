@@ -13,9 +13,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state
 
+from megatron_ext.chat.conversations import Example
 from megatron_ext.inference.model import LanguageModel
 
 _LOGITS_AT_ONCE = 2**24
+_NOTHING = Example(np.zeros(2, np.int32), np.zeros(2, bool))
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,6 @@ class Windows:
         return start, scored, min(start + self.length, self.tokens - 1)
 
 
-@torch.no_grad()
 def score(
     model: LanguageModel,
     tokens: np.ndarray,
@@ -61,28 +62,43 @@ def score(
     batch_size: int = 1,
     advance: Callable[[int], None] = lambda windows_done: None,
 ) -> Score:
-    """Data-parallel ranks share the windows, and all return the whole score."""
+    def window(index: int) -> Example:
+        start, scored, end = windows.span(index)
+        return Example(tokens[start : end + 1], np.arange(start, end + 1) > scored)
+
+    return score_examples(model, window, range(len(windows)), batch_size, advance)
+
+
+@torch.no_grad()
+def score_examples(
+    model: LanguageModel,
+    example: Callable[[int], Example],
+    numbers: range,
+    batch_size: int,
+    advance: Callable[[int], None],
+) -> Score:
+    """Of their answers. Data-parallel ranks share them, and all return the whole score."""
     group = parallel_state.get_data_parallel_group()
     totals = torch.zeros(2, dtype=torch.float64, device=model.device)
     step = batch_size * group.size()
-    for first in range(0, len(windows), step):
-        indices = range(first, min(first + step, len(windows)))
-        # A rank with no window left still runs the model: the others may need its experts.
-        spans = [windows.span(index) for index in indices[group.rank() :: group.size()]]
-        totals += _loss_and_count(model, tokens, spans or [(0, 1, 1)])
-        advance(len(indices))
+    for first in range(0, len(numbers), step):
+        batch = numbers[first : first + step]
+        # A rank with none left still runs the model: the others may need its experts.
+        examples = [example(number) for number in batch[group.rank() :: group.size()]]
+        totals += _loss_and_count(model, examples or [_NOTHING])
+        advance(len(batch))
     dist.all_reduce(totals, group=group)
     return Score(float(totals[0]), int(totals[1]))
 
 
-def _loss_and_count(
-    model: LanguageModel, tokens: np.ndarray, spans: Sequence[tuple[int, int, int]]
-) -> torch.Tensor:
-    rows = [torch.from_numpy(tokens[start : end + 1].astype(np.int64)) for start, _, end in spans]
-    batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
-    is_scored = torch.zeros_like(batch[:, 1:], dtype=torch.bool)
-    for row, (start, scored, end) in zip(is_scored, spans, strict=True):
-        row[scored - start : end - start] = True
+def _padded(rows: list[np.ndarray], dtype: type, device: torch.device) -> torch.Tensor:
+    tensors = [torch.from_numpy(row.astype(dtype)) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True).to(device)
+
+
+def _loss_and_count(model: LanguageModel, examples: Sequence[Example]) -> torch.Tensor:
+    batch = _padded([each.tokens for each in examples], np.int64, model.device)
+    is_scored = _padded([each.is_answer[1:] for each in examples], bool, model.device)
     hidden = model.hidden(batch[:, :-1]).transpose(0, 1)[is_scored]
     labels = batch[:, 1:][is_scored]
     # The logits of a whole batch can be larger than the model, so they are made in pieces.

@@ -43,7 +43,7 @@ class Generator:
         self.model = model
         self.options = options
         self.tally = Tally()
-        self.ends = end_tokens(model.tokenizer)
+        self.ends = list(dict.fromkeys([*end_tokens(model.tokenizer), *model.turn_ends]))
         self.lead = model.encode("0", "a digit")
         self.stops = self._has_stop_string if options.stop else None
         self.seeds = (each % 2**64 for each in itertools.count(options.seed, _SEED_STRIDE))

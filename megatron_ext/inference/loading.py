@@ -54,6 +54,7 @@ def open_checkpoint(
         model.gpt.eval().requires_grad_(False)
         stored = job.inputs.checkpoint and job.inputs.checkpoint.args
         model.chat_template = getattr(stored, "chat_template", None)
+        model.turn_ends = list(getattr(stored, "turn_end_tokens", []))
         for feature in command.active:
             feature.for_inference(model)
         with redirect_stdout(results):

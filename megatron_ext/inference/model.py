@@ -34,6 +34,8 @@ class LanguageModel:
     trained_length: int
     chat_template: str | None = None
     """The file that it was fine-tuned with."""
+    turn_ends: list[int] = field(default_factory=list)
+    """Tokens that end its answers, beside those that end any text."""
     retriever: Callable[[Tensor, Tensor | None], Tensor | None] | None = None
     """From the `tokens` and `before` of `hidden`, what cross-attention reads."""
     stand_ins: dict[type, type] = field(default_factory=dict)

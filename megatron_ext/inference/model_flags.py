@@ -10,6 +10,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.options import Use
 from megatron_ext.arguments.parser import add_feature_options, borrow_arguments, feature_dests
 from megatron_ext.errors import UsageError, print_notices
+from megatron_ext.feature import Feature, registered_features
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.model import LanguageModel
 
@@ -33,10 +34,15 @@ def open_model(
     command: Command, *more_flags: str, prefers_cache: bool = False
 ) -> Iterator[LanguageModel]:
     """Raises the command's problems first, since loading takes a while."""
-    if not command.args.load:
+    features = [kind(command) for kind in registered_features() if kind.switch in command.facts]
+    finders = [each for each in features if type(each).find_model is not Feature.find_model]
+    finders = [each for each in finders if getattr(command.args, each.switch)]
+    if not (command.args.load or finders):
         command.problems.append("missing --load DIR.")
     if command.problems:
         raise UsageError(*command.problems)
+    for feature in finders:
+        feature.find_model()
     dests = [dest for dest in _BORROWED.split() if dest != "load"]
     words = command.words_for([*dests, *feature_dests(Use.INFERENCE)])
     with open_checkpoint(

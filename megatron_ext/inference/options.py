@@ -13,7 +13,7 @@ class EvaluateOptions(Options):
     """A file that is scored as one text. It may be gzip or zstd."""
 
     data_path: list[str] | None = None
-    """The prefixes of tokenized corpora."""
+    """The prefixes of tokenized corpora, or files of conversations, whose answers are scored."""
 
     split: str | None = None
     """A run's --split. Only the validation part of each corpus is then read."""

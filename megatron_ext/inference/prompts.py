@@ -8,7 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.chat.template import ChatTemplate, Messages, is_conversation, with_usual_roles
+from megatron_ext.chat.rows import read_messages
+from megatron_ext.chat.template import ChatTemplate, Messages
 from megatron_ext.errors import UsageError
 from megatron_ext.files.compression import format_suffix
 from megatron_ext.files.data_files import read_data
@@ -16,6 +17,7 @@ from megatron_ext.files.records import (
     JSON_OPENING,
     JSONL_SUFFIXES,
     MARKDOWN_FENCE,
+    InvalidRecord,
     json_lines,
     numbered_lines,
 )
@@ -72,8 +74,11 @@ def _evident_format(path: str, text: str) -> str:
 
 def _from_json(place: str, value: Any) -> Prompt:
     record = value if isinstance(value, dict) else {"prompt": value}
-    if "messages" in record and not is_conversation(record["messages"]):
-        raise UsageError(f'{place}: "messages" must be a list of {{"role": ..., "content": ...}}.')
+    if "messages" in record:
+        try:
+            read_messages(record["messages"], set())
+        except InvalidRecord as error:
+            raise UsageError(f"{place}: {error}") from error
     if "messages" not in record and not isinstance(record.get("prompt"), str):
         raise UsageError(f'{place}: expected an object with a "prompt" string, or "messages".')
     return Prompt(place, record)
@@ -86,12 +91,14 @@ def encode_prompts(
     all_are_chats = options.chat or options.system is not None or options.chat_template
     if all_are_chats or any("messages" in prompt.record for prompt in prompts):
         template = ChatTemplate(model.tokenizer, options.chat_template or model.chat_template)
+        model.turn_ends += template.stop_tokens()
 
     encoded = []
     problems = []
     for prompt in prompts:
         if all_are_chats or "messages" in prompt.record:
-            tokens = template.encode(_messages(prompt, options.system), prompt.place)
+            extras = map(prompt.record.get, ("tools", "chat_template_kwargs"))
+            tokens = template.encode(_messages(prompt, options.system), prompt.place, *extras)
         else:
             tokens = _encode_plain(prompt, model)
         if not tokens:
@@ -120,7 +127,7 @@ def _encode_plain(prompt: Prompt, model: LanguageModel) -> list[int]:
 def _messages(prompt: Prompt, system: str | None) -> Messages:
     record = prompt.record
     messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-    messages = with_usual_roles(messages)
+    messages = read_messages(messages, set())
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     try:

@@ -63,6 +63,8 @@ def adapt(
     """All that comes before upstream's own validation."""
     args = command.args
     _apply_callers_defaults(command, defaults or {})
+    for feature in command.active:
+        feature.find_model()
     if args.use_checkpoint_args:
         apply_checkpoint_args(command)
     read_old_idioms(command)

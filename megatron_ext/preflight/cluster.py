@@ -15,6 +15,7 @@ from megatron_ext.arguments.resolved import resolved_settings
 from megatron_ext.checkpoints.stored_args import apply_checkpoint_args
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.data.blends import Share
+from megatron_ext.errors import collecting
 from megatron_ext.job.inputs import open_inputs
 from megatron_ext.job.start import prepare
 from megatron_ext.launch.environment import restoring_environment
@@ -54,6 +55,7 @@ class Verdict:
 def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
     """Adds to the command's problems and notices."""
     args = command.args
+    command.loads_weights = False
     if not command.given("world_size"):
         args.world_size = _smallest_world(command)
         command.notices.append(
@@ -81,7 +83,9 @@ def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
     if not on_cpu:
         command.notices += _refused_connections(command)
     machine = Machine(gpus=0, transformer_engine=False) if on_cpu else Machine.cluster()
-    configs = prepare(command, machine)
+    configs = None
+    with collecting(command.problems):
+        configs = prepare(command, machine)
     args.local_rank = 0  # The rank that reads the data.
     inputs = None if skip_files else open_inputs(command, configs)
     return Verdict(configs, inputs.shares if inputs else [])

@@ -15,13 +15,14 @@ class InputOptions(Options):
     """The text to read."""
 
     input: list[str] = required([])
-    """Files, globs or folders of JSONL, plain text or Parquet. gzip and zstd are unpacked."""
+    """Files, globs or folders of JSONL, JSON arrays, plain text, CSV, Parquet or LMDB. gzip and
+    zstd are unpacked."""
 
-    input_format: Literal["auto", "jsonl", "text", "parquet"] = "auto"
+    input_format: Literal["auto", "jsonl", "text", "csv", "parquet", "lmdb"] = "auto"
     """auto goes by a file's name, or else by how it begins."""
 
     json_keys: list[str] = field(default_factory=lambda: ["text"])
-    """The JSON keys or Parquet columns that hold the text."""
+    """The keys or columns that hold the text."""
 
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What one document is in plain text. Paragraphs end at blank lines."""
@@ -31,6 +32,12 @@ class InputOptions(Options):
 
     max_record_mb: float = option(32, above=0)
     """The longest record, in millions of characters. A longer one is invalid."""
+
+    lmdb_values: Literal["auto", "text", "json", "msgpack", "pickle"] = field(
+        default="auto",
+        repr=False,  # A job's identity has the repr, and must stay that of an interrupted job.
+    )
+    """auto goes by a store's first value, and never takes pickles: reading one can run code."""
 
     @property
     def record_limit(self) -> int:
@@ -75,14 +82,28 @@ class TokenizerTrainingOptions(Options):
 
 
 @dataclass
+class ConversationOptions(Options):
+    """How conversations are read, as for --sft."""
+
+    chat_template: str | None = None
+    """A file with a Jinja template, in place of the tokenizer's."""
+
+    data_columns: list[str] | None = option(None, metavar="KEY=COLUMN")
+    """The rows' own names for our keys, as in prompt=question response=answer."""
+
+
+@dataclass
 class InspectOptions(Options):
     """What to show."""
 
     data_path: list[str] = field(default_factory=list)
-    """The corpora's prefixes. If they come first, this flag can be left out."""
+    """Corpora's prefixes, or files of conversations. If they come first, leave this flag out."""
+
+    hf_model: str | None = None
+    """The Hugging Face model, or the folder, whose tokenizer to use."""
 
     samples: int = option(3, at_least=0)
     """How many documents to show, spread evenly over each corpus."""
 
     sample_tokens: int = option(64, above=0)
-    """How many tokens to show of each."""
+    """How many tokens to show of each. By default, a conversation is shown whole."""

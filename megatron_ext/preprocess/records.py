@@ -16,7 +16,7 @@ _PROBLEMS_SHOWN = 5
 
 
 def place(batch: RawBatch, number: int) -> str:
-    if batch.format == "parquet":
+    if not batch.counts_lines:
         return f"{batch.path}, row {number}"
     return f"{batch.path}:{number}"
 
@@ -32,15 +32,13 @@ def stop_at(problems: list[str]) -> UsageError:
 
 def parse_record(record: Any, form: str, options: InputOptions) -> list[Document]:
     """One document for each of `--json-keys`."""
-    if record is None:
-        raise InvalidRecord(f"the record is longer than --max-record-mb {options.max_record_mb:g}.")
-    if form == "text":
+    if form == "text" and record is not None:
         if len(options.json_keys) > 1:
             raise UsageError("plain text has no keys. Give --json-keys one name, for the output.")
         if "\0" in record:
             raise InvalidRecord("it holds a zero byte, so this is not plain text.")
         return [_document(record, "the text")]
-    fields = record if form == "parquet" else _json_object(record)
+    fields = fields_of(record, options)
     for key in options.json_keys:
         if key not in fields:
             keys = ", ".join(map(repr, list(fields)[:8])) or "none"
@@ -48,8 +46,13 @@ def parse_record(record: Any, form: str, options: InputOptions) -> list[Document
     return [_document(fields[key], repr(key)) for key in options.json_keys]
 
 
-def _json_object(line: str) -> dict[str, Any]:
-    value = parse_json_line(line)
+def fields_of(record: Any, options: InputOptions) -> dict[str, Any]:
+    """Of a record that is not plain text."""
+    if record is None:
+        raise InvalidRecord(f"the record is longer than --max-record-mb {options.max_record_mb:g}.")
+    if isinstance(record, InvalidRecord):
+        raise record
+    value = parse_json_line(record) if isinstance(record, str) else record
     if not isinstance(value, dict):
         raise InvalidRecord("not a JSON object. JSONL has one object on each line.")
     return value

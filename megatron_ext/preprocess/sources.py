@@ -5,16 +5,19 @@ One process reads for all the workers, so it only cuts files into records. The w
 
 import glob
 import io
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from megatron_ext.errors import UsageError, print_notices, require
+from megatron_ext.errors import UsageError, print_notices
 from megatron_ext.files.compression import READ_ERRORS, decompressed, format_suffix
 from megatron_ext.files.records import JSON_OPENING
 from megatron_ext.files.text import open_text
+from megatron_ext.preprocess import tables
 from megatron_ext.preprocess.options import InputOptions
+from megatron_ext.preprocess.tables import Records
 
 BATCH_CHARACTERS = 2**19
 
@@ -25,11 +28,13 @@ _FORMATS = {
     ".txt": "text",
     ".text": "text",
     ".parquet": "parquet",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".mdb": "lmdb",
+    ".lmdb": "lmdb",
 }
 _TABLES = {".csv", ".tsv", ".arrow"}
-
-Records = Iterator[tuple[int, Any, int]]
-"""Each record, between its line or row number and its length in characters."""
+_ARRAY_OPENING = re.compile(r"[\ufeff\s]*\[\s*[{\]]")
 
 
 @dataclass(frozen=True)
@@ -43,20 +48,33 @@ class RawBatch:
     bytes_read: int
     """How far the batch reaches into the file, as it is stored."""
 
+    @property
+    def counts_lines(self) -> bool:
+        return self.format in ("jsonl", "text", "csv")
 
-def find_inputs(patterns: Sequence[str]) -> list[Path]:
-    """The files that `--input` names, in a fixed order."""
+
+def names_raw_data(pattern: str) -> bool:
+    """Whether it names files that are still to be tokenized, and not a corpus's prefix."""
+    if Path(f"{pattern}.idx").exists():
+        return False
+    paths = [Path(pattern)] if Path(pattern).exists() else glob.iglob(pattern, recursive=True)
+    files = (_walk(path, ()) if path.is_dir() else [path] for path in map(Path, paths))
+    return any(_is_data(file) for group in files for file in group)
+
+
+def find_inputs(patterns: Sequence[str], flag: str = "--input") -> list[Path]:
+    """The files that the flag's values name, in a fixed order."""
     files: list[Path] = []
     problems = []
     for pattern in patterns:
         found = _matching(pattern)
         if not found and Path(pattern).exists():
-            problems.append(f"--input {pattern}: this folder has no {', '.join(_FORMATS)} files.")
+            problems.append(f"{flag} {pattern}: this folder has no {', '.join(_FORMATS)} files.")
         elif not found:
-            problems.append(f"--input {pattern}: no such file.")
+            problems.append(f"{flag} {pattern}: no such file.")
         for file in found:
             if not file.is_file():
-                problems.append(f"--input {file} is not a regular file.")
+                problems.append(f"{flag} {file} is not a regular file.")
         files += found
     if problems:
         raise UsageError(*problems)
@@ -78,13 +96,21 @@ def _matching(pattern: str) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    files = sorted(path for path in _walk(folder, ()) if not path.name.endswith(".meta.json"))
+    files = sorted(path for path in _walk(folder, ()) if not _is_companion(path))
     others = [path for path in files if _format_by_name(path) is None]
     if others:
         print_notices(
             [f"{folder}: left out {len(others):,} files for their suffixes, such as {others[0]}."]
         )
     return [path for path in files if _format_by_name(path) is not None]
+
+
+def _is_companion(path: Path) -> bool:
+    return path.name.endswith((".meta.json", "lock.mdb", "-lock"))
+
+
+def _is_data(path: Path) -> bool:
+    return _format_by_name(path) is not None and not _is_companion(path)
 
 
 def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
@@ -106,10 +132,13 @@ def _format_by_name(path: Path) -> str | None:
     return _FORMATS.get(format_suffix(path))
 
 
-def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
+def read_batches(
+    path: Path, options: InputOptions, any_of: Collection[str] = ()
+) -> Iterator[RawBatch]:
+    """With `any_of`, records are read whole: they have some of these keys, and not --json-keys."""
     try:
         with path.open("rb") as file:
-            form, records = _records(path, file, options)
+            form, records = _records(path, file, options, any_of)
             batch = []
             size = 0
             for number, record, length in records:
@@ -124,16 +153,26 @@ def read_batches(path: Path, options: InputOptions) -> Iterator[RawBatch]:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
-def _records(path: Path, file: io.BufferedReader, options: InputOptions) -> tuple[str, Records]:
+def _records(
+    path: Path, file: io.BufferedReader, options: InputOptions, any_of: Collection[str]
+) -> tuple[str, Records]:
     form = _format_by_name(path) if options.input_format == "auto" else options.input_format
     if form == "parquet" or (form is None and file.peek(4).startswith(b"PAR1")):
-        return "parquet", _parquet_rows(path, file, options.json_keys)
+        return "parquet", tables.parquet_rows(path, file, None if any_of else options.json_keys)
+    if form == "lmdb":
+        return form, tables.lmdb_values(path, options.lmdb_values, options.json_keys[0])
     stream = decompressed(path, file)
     # Bad bytes reach the record that holds them, which can then be named or skipped.
     text = open_text(stream)
-    if options.input_format == "auto" or form is None:
-        head = stream.peek(4096)[:4096].decode(text.encoding, "ignore")
+    head = stream.peek(4096)[:4096].decode(text.encoding, "ignore")
+    if any_of and (form != "csv" or JSON_OPENING.match(head)):
+        form = "jsonl"  # Plain text has no keys, so nothing else can be meant.
+    elif options.input_format == "auto" or form is None:
         form = _format_by_content(path, form, head)
+    if form == "csv":
+        return form, tables.csv_rows(path, text, any_of or options.json_keys, options.record_limit)
+    if form == "jsonl" and _ARRAY_OPENING.match(head):
+        return "json", tables.json_array(path, text, options.record_limit)
     lines = _lines(text, options.record_limit)
     if form == "text" and options.text_unit != "line":
         return form, _joined(lines, options)
@@ -195,21 +234,3 @@ def _joined(lines: Iterator[tuple[int, str]], options: InputOptions) -> Records:
             size = 0
     if kept:
         yield first, "\n".join(kept).rstrip("\n"), size - 1
-
-
-def _parquet_rows(path: Path, file: BinaryIO, columns: list[str]) -> Records:
-    parquet = require("pyarrow.parquet", "reading Parquet files", extra="formats")
-    try:
-        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        absent = [name for name in columns if name not in table.schema_arrow.names]
-        if absent:
-            raise UsageError(
-                f"{path} has no column {absent[0]!r}. Choose among "
-                f"{', '.join(table.schema_arrow.names)} with --json-keys."
-            )
-        batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, start=1):
-            yield number, row, sum(len(str(value)) for value in row.values())
-    except ValueError as error:
-        raise UsageError(f"cannot read {path} as Parquet: {error}") from error

@@ -9,10 +9,11 @@ import signal
 import threading
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -101,10 +102,10 @@ class RecordEncoder:
         return Encoded(tokens, lengths, np.array(counts, np.int64))
 
 
-_worker_encoder: RecordEncoder
+_worker_encoder: Callable[[RawBatch], Any]
 
 
-def _start_worker(encoder: RecordEncoder) -> None:
+def _start_worker(encoder: Callable[[RawBatch], Any]) -> None:
     global _worker_encoder
     _worker_encoder = encoder
     gc.freeze()  # A collection would touch, and so copy, all that is shared with the parent.
@@ -120,13 +121,13 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _encode_in_worker(batch: RawBatch) -> EncodedBatch:
+def _encode_in_worker(batch: RawBatch) -> Any:
     return _worker_encoder(batch)
 
 
-def encode_all[Tag](
-    batches: Iterable[tuple[Tag, RawBatch]], encoder: RecordEncoder, workers: int
-) -> Generator[tuple[Tag, EncodedBatch]]:
+def encode_all[Tag, Result](
+    batches: Iterable[tuple[Tag, RawBatch]], encoder: Callable[[RawBatch], Result], workers: int
+) -> Generator[tuple[Tag, Result]]:
     """Each batch's result, in order, with the tag that it came with."""
     # Processes parse and convert too, which threads could not do side by side.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -138,7 +139,7 @@ def encode_all[Tag](
     pool = ProcessPoolExecutor(
         workers, multiprocessing.get_context("fork"), _start_worker, (encoder,)
     )
-    waiting: deque[tuple[Tag, Future[EncodedBatch]]] = deque()
+    waiting: deque[tuple[Tag, Future[Result]]] = deque()
     try:
         for tag, batch in batches:
             waiting.append((tag, pool.submit(_encode_in_worker, batch)))

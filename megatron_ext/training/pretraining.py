@@ -64,24 +64,22 @@ class Pretraining(Task):
             with as_masked_sum(is_built_in and not unwrap_model(model)._forward_hooks):
                 if return_schedule_plan:
                     output = model.build_schedule_plan(**inputs)
-                elif inputs.get("packed_seq_params") is None:
-                    output = model(**inputs)
                 else:
-                    output = _forward_packed(model, inputs, reader.micro_batch_size(model.training))
+                    output = self.forward(model, inputs, reader.micro_batch_size(model.training))
             return output, functools.partial(loss_function(), inputs["loss_mask"], model=model)
 
         return step
 
-
-def _forward_packed(model: Any, inputs: Batch, batch_size: int) -> Tensor:
-    """A packed micro-batch is one long row, but pipeline stages exchange `[sequence, batch]`."""
-    gpt = unwrap_model(model)
-    if batch_size == 1 or gpt.config.variable_seq_lengths:  # With those, the shape is sent too.
-        return model(**inputs)
-    if not gpt.pre_process:
-        gpt.set_input_tensor(gpt.decoder.input_tensor.flatten(end_dim=1)[:, None])
-    output = model(**inputs)
-    if gpt.post_process:
-        return output
-    output = output.view(-1, batch_size, output.shape[2])
-    return make_viewless_tensor(output, requires_grad=True, keep_graph=True)
+    def forward(self, model: Any, inputs: Batch, batch_size: int) -> Tensor:
+        """A packed micro-batch is one long row, but stages exchange `[sequence, batch]`."""
+        gpt = unwrap_model(model)
+        is_reshaped = batch_size > 1 and inputs.get("packed_seq_params") is not None
+        if not is_reshaped or gpt.config.variable_seq_lengths:  # With those, the shape is sent too.
+            return model(**inputs)
+        if not gpt.pre_process:
+            gpt.set_input_tensor(gpt.decoder.input_tensor.flatten(end_dim=1)[:, None])
+        output = model(**inputs)
+        if gpt.post_process:
+            return output
+        output = output.view(-1, batch_size, output.shape[2])
+        return make_viewless_tensor(output, requires_grad=True, keep_graph=True)

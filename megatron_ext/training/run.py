@@ -100,7 +100,8 @@ def train(
             store=job.rendezvous.store,
             callbacks=run.callbacks,
         )
-    command.task.finish()
+    for feature in dict.fromkeys([command.task, *command.active]):
+        feature.finish()
 
 
 def equip(job: Job, stack: ExitStack, first: list[Callback], callers: Iterable[Callback]) -> Run:

@@ -6,11 +6,12 @@ import json
 import pytest
 import zstandard
 
-from megatron_ext.chat.conversations import ConversationEncoder
 from megatron_ext.errors import UsageError
 from megatron_ext.files.data_files import read_data, text_blocks
 from megatron_ext.inference.options import PromptOptions
 from megatron_ext.inference.prompts import read_prompts
+from megatron_ext.preprocess.conversations import ConversationReader
+from megatron_ext.preprocess.options import ConversationOptions
 from tests.data.samples import load
 
 ROW = json.dumps({"prompt": "1 2", "response": "3"}) + "\n"
@@ -30,7 +31,8 @@ def prompts(path, form=None):
 
 def conversations(path):
     tokenizer = load("--tokenizer-type NullTokenizer --vocab-size 10")
-    return [each.tokens.tolist() for each in ConversationEncoder(tokenizer, None).read(str(path))]
+    (file,) = ConversationReader(tokenizer, ConversationOptions()).open(str(path))
+    return [file[number].tokens.tolist() for number in range(len(file))]
 
 
 @pytest.mark.parametrize("name", STORED)

@@ -28,6 +28,7 @@ from megatron_ext.kernels.attention import FusedAttention
 
 # With any of these, something runs between the parts that the compiler cannot trace.
 _UNTRACEABLE = ("attention_output_gate", "no_rope_freq", "test_mode", "qk_clip")
+_USUAL_INPUTS = {"attention_mask", "rotary_pos_emb", "padding_mask"}
 
 
 class _Linear(nn.Module):
@@ -126,7 +127,7 @@ class _Compiled:
     def __call__(self, hidden_states: Tensor, *more: Any, **inputs: Any) -> tuple[Tensor, None]:
         layer, hidden = self.layer, hidden_states
         given = {name for name, value in inputs.items() if value is not None}
-        is_usual = hidden.shape == self.shape and given <= {"attention_mask", "rotary_pos_emb"}
+        is_usual = hidden.shape == self.shape and given <= _USUAL_INPUTS
         if more or not (layer.training and is_usual) or has_hooks(self.parts):
             return TransformerLayer.forward(layer, hidden, *more, **inputs)
         attention = layer.self_attention
@@ -138,7 +139,7 @@ class _Compiled:
         attend = functools.partial(attend, attention_mask=inputs.get("attention_mask"))
         hidden = self.run(hidden, inputs.get("rotary_pos_emb"), attend)
         if layer.is_moe_layer:
-            return layer._forward_mlp(hidden), None
+            return layer._forward_mlp(hidden, padding_mask=inputs.get("padding_mask")), None
         return make_viewless_tensor(hidden, hidden.requires_grad, keep_graph=True), None
 
     def run(self, hidden: Tensor, rotary: Tensor | None, attend: Callable[..., Tensor]) -> Tensor:

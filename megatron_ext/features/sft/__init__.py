@@ -7,26 +7,35 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from megatron.core import parallel_state
 from megatron.core.datasets.utils import Split
+from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback
 
 from megatron_ext.arguments.exclusive import FSDP, SPLIT_FORWARD
 from megatron_ext.arguments.options import Options, option
-from megatron_ext.chat.packing import PackedSamples
-from megatron_ext.features.sft.samples import read_samples
+from megatron_ext.feature import BatchField
+from megatron_ext.features.sft import router_losses
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.toolkit.cycling import Cycled
+from megatron_ext.training.batches import Batch
 from megatron_ext.training.pretraining import Pretraining
 from megatron_ext.training.run import Run
 
 if TYPE_CHECKING:
+    from megatron_ext.chat.packing import PackedSamples
+    from megatron_ext.convert.exporting import Export
     from megatron_ext.preflight.toy import Toy
+    from megatron_ext.preprocess.conversations import ConversationReader
 
 
 @dataclass
 class SFTOptions(Options):
     """How --sft reads conversations."""
+
+    data_columns: list[str] | None = option(None, needs="sft", metavar="KEY=COLUMN")
+    """The rows' own names for our keys, as in prompt=question response=answer."""
 
     truncation_strategy: Literal["left", "right", "delete"] = option("right", needs="sft")
     """What a row that is too long loses: its start, its end, or all."""
@@ -69,6 +78,12 @@ class SFT(Pretraining):
             )
 
     def problems(self) -> Iterator[str]:
+        args = self.args
+        if args.overlap_moe_expert_parallel_comm and args.calculate_per_token_loss:
+            self.command.notices.append(
+                "WARNING: with --overlap-moe-expert-parallel-comm, the router's losses are heavier "
+                "than their coefficients say, by the ratio of all tokens to answer tokens."
+            )
         if not self.args.predict_with_generate:
             return
         unsupported = f"{FSDP} {SPLIT_FORWARD} mock_data"
@@ -79,9 +94,17 @@ class SFT(Pretraining):
             yield "--predict-with-generate needs --sft."
 
     @functools.cached_property
+    def reader(self) -> ConversationReader:
+        from megatron_ext.features.sft.samples import open_reader
+
+        return open_reader(self.command)
+
+    @functools.cached_property
     def samples(self) -> list[PackedSamples]:
         """For each split. The run's length can depend on them, so they may be read early."""
-        return read_samples(self.command)
+        from megatron_ext.features.sft.samples import read_samples
+
+        return read_samples(self.command, self.reader)
 
     def open_files(self, inputs: Inputs) -> Iterator[str]:
         if self.args.mock_data:
@@ -108,13 +131,47 @@ class SFT(Pretraining):
             )
         return datasets
 
+    def batch_fields(self, run: Run) -> dict[str, BatchField]:
+        """Routers must not count padding. Megatron's quantile balancing takes no mask."""
+        args = self.args
+        is_ours = self.command.reads_data and not (
+            args.mock_data or args.sequence_packing_scheduler
+        )
+        takes_mask = "quantile_balancing" not in args.moe_router_load_balancing_type
+        if args.num_experts and is_ours and takes_mask:
+            return {"padding_mask": BatchField(torch.bool)}
+        return {}
+
+    def forward(self, model: Any, inputs: Batch, batch_size: int) -> torch.Tensor:
+        if not self.args.num_experts or inputs["loss_mask"] is None:
+            return super().forward(model, inputs, batch_size)
+        gpt = unwrap_model(model)
+        share = router_losses.answers_share(inputs)
+        if "padding_mask" in inputs and not self.args.sequence_packing_scheduler:
+            padding = router_losses.padding_for_this_stage(gpt, inputs["padding_mask"])
+            inputs = inputs | {"padding_mask": padding}
+        output = super().forward(model, inputs, batch_size)
+        if output.requires_grad and gpt.config.calculate_per_token_loss:
+            router_losses.weigh_router_losses(output, share, gpt.config)
+        return output
+
     def callbacks(self, run: Run) -> dict[str, Callback]:
         if not self.args.predict_with_generate:
             return {}
         from megatron_ext.features.sft.answers import AnswerScores
 
-        examples = self.samples[1].examples[: self.args.predict_samples]
-        return {"AnswerScores": AnswerScores(run.job, examples, self.args.predict_max_new_tokens)}
+        examples = self.samples[1].first_examples(self.args.predict_samples)
+        limit = self.args.predict_max_new_tokens
+        stops = self.reader.encoder.stop_tokens()
+        return {"AnswerScores": AnswerScores(run.job, examples, limit, stops)}
+
+    def stored(self) -> dict[str, Any]:
+        """So that whoever generates with the model stops where it has learnt to."""
+        has_rows = self.command.reads_data and not self.args.mock_data
+        return {"turn_end_tokens": self.reader.encoder.stop_tokens()} if has_rows else {}
+
+    def for_export(self, export: Export) -> None:
+        export.end_tokens += getattr(export.model, "turn_end_tokens", [])
 
     def shrink(self, toy: Toy) -> None:
         if toy.skips_files:

@@ -20,13 +20,17 @@ _BATCH = 16
 class AnswerScores(Callback):
     """Every rank answers the same rows, since the others may need its heads or experts."""
 
-    def __init__(self, job: Job, examples: list[Example], max_new_tokens: int) -> None:
+    def __init__(
+        self, job: Job, examples: list[Example], max_new_tokens: int, stops: list[int]
+    ) -> None:
+        self.stops = stops
         self.job = job
         self.examples = examples
         self.decoding = DecodingOptions(max_new_tokens=max_new_tokens)
 
     def on_eval_end(self, context: CallbackContext) -> None:
         model = LanguageModel.in_job(self.job, context.model)
+        model.turn_ends = self.stops
         scores = list(self._scores(Generator(model, self.decoding)))
         means = {name: statistics.fmean(each[name] for each in scores) for name in scores[0]}
         context.total_loss_dict.update(means)

@@ -13,6 +13,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from megatron_ext.chat.template import common_length
 from megatron_ext.compat import devices
 from megatron_ext.inference.decoding.cache import Cache, Stepper
 from megatron_ext.inference.decoding.products import linear
@@ -118,7 +119,7 @@ class _Together:
         for request in arrivals:
             prompt = request.prompt
             # A system message is computed once. The last token always is, for its logits.
-            shared = _common_length(before, prompt[:-1])
+            shared = common_length(before, prompt[:-1])
             if shared < _LEAST_SHARED * len(prompt):
                 shared = 0
             tokens += prompt[shared:]
@@ -131,13 +132,6 @@ class _Together:
         with self.stepper.filling(self.slots):
             hidden = self.model.hidden(ids, self.slots.positions[None])
         return hidden[:, 0][devices.send(torch.tensor(last_places), device)]
-
-
-def _common_length(one: list[int], other: list[int]) -> int:
-    length = 0
-    while length < min(len(one), len(other)) and one[length] == other[length]:
-        length += 1
-    return length
 
 
 class _Apart:

@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ext.chat.conversations import Example, _messages
-from megatron_ext.chat.packing import PackedSamples, truncated
+from megatron_ext.chat.conversations import Example
+from megatron_ext.chat.packing import PackedSamples, Packing
 from megatron_ext.features.sft.rouge import rouge
 from megatron_ext.files.metrics import read_metrics, series
 from megatron_ext.toolkit.cycling import Epochs
@@ -106,11 +106,6 @@ def test_generated_answers_are_scored(imported, chats, tmp_path):
     assert series(read_metrics(tmp_path / "m"), "validation", "rouge-2") == ([30], [expected])
 
 
-def test_roles_in_another_letter_case():
-    row = {"messages": [each | {"role": each["role"].title()} for each in MESSAGES[1]]}
-    assert _messages(row, "")[0] == MESSAGES[1]
-
-
 def test_rouge():
     scores = rouge("The cat, the mat sat", "the cat sat on the mat")
     assert scores == pytest.approx({"rouge-1": 10 / 11, "rouge-2": 4 / 9, "rouge-l": 8 / 11})
@@ -125,10 +120,13 @@ def test_rouge():
 @pytest.mark.slow
 def test_packing_keeps_each_target_once(lengths, strategy, multiple):
     rows = [np.arange(size) + 100 * (number + 1) for number, size in enumerate(lengths)]
-    examples = truncated([Example(row, row > 0) for row in rows], 16, strategy)
-    samples, found = PackedSamples(examples, 16, True, multiple), []
+    packing = Packing(16, strategy, True, multiple)
+    examples = [each for row in rows if (each := packing.cut(Example(row, row > 0))).has_target]
+    rooms = packing.room(np.array([len(each.tokens) for each in examples], int))
+    samples, found = PackedSamples(examples.__getitem__, *packing.bins(rooms), packing), []
     for sample in (samples[number] for number in range(len(samples))):
         counts = sample["loss_mask"] > 0
+        assert (sample["padding_mask"] == ~counts).all()
         assert (sample["labels"] - sample["tokens"])[counts].eq(1).all()
         starts = sample["position_ids"].eq(0).nonzero()[:, 0].tolist()
         assert sample["cu_seqlens"].unique().tolist() == [*starts, 16]
@@ -139,6 +137,21 @@ def test_packing_keeps_each_target_once(lengths, strategy, multiple):
         "delete": lambda r: r[: 17 * (len(r) < 18)],
     }
     assert sorted(found) == [token for row in rows for token in cut[strategy](row)[1:]]
+
+
+@given(st.lists(st.integers(1, 16), max_size=40))
+def test_each_example_goes_to_the_first_of_the_fullest_samples_that_have_room(sizes):
+    """A stored teacher's outputs, and a resumed run, rely on this very order."""
+    expected = []
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        filled = [sum(sizes[each] for each in sample) for sample in expected]
+        fullest = max((each for each in filled if each + sizes[number] <= 16), default=None)
+        if fullest is None:
+            expected.append([number])
+        else:
+            expected[filled.index(fullest)].append(number)
+    order, bounds = Packing(16).bins(np.array(sizes, int))
+    assert [each.tolist() for each in np.split(order, bounds[1:])[:-1]] == expected
 
 
 @given(st.integers(1, 20), st.integers(0, 5))
@@ -178,7 +191,7 @@ def test_a_rehearsal_generates_answers(imported, chats):
 
     # Without them, there would be no such metric to keep checkpoints by.
     flags = f"""
-        {TUNING} {chats} --pretrained-checkpoint {imported("llama")[1]} --lora-rank 4 --split 1,1,0
+        {chats} --hf-model {imported("llama")[0]} --lora-rank 4 --split 1,1,0 --export-hf tuned
         --predict-with-generate --eval-iters 1 --eval-interval 1 --save out --save-interval 1
         --keep-best-checkpoints 1 --validation-metric rouge-l --validation-goal max
     """

@@ -1,0 +1,220 @@
+"""One form of conversation, from a row of OpenAI's, ShareGPT's, Alpaca's or TRL's form."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_ext.chat.template import Messages
+from megatron_ext.errors import UsageError
+from megatron_ext.files.records import InvalidRecord
+
+COLUMNS = (
+    *("messages", "conversations", "prompt", "response", "completion"),
+    *("instruction", "input", "output", "history", "system", "tools", "chat_template_kwargs"),
+)
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Templates differ in which of these they read."""
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "observation": "tool",
+}
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+_NEEDS = (
+    'a row needs "messages", "conversations", "prompt" and "response" or "completion", or '
+    '"instruction" and "output"'
+)
+
+
+@dataclass
+class Conversation:
+    messages: Messages
+    """Each has a role and a text as its content. Tool calls have objects as their arguments."""
+    trained: list[int]
+    """The places of the answers that count."""
+    tools: list[Any] | None = None
+    switches: dict[str, Any] = field(default_factory=dict)
+    """More variables for the template, such as `enable_thinking`."""
+    is_pair: bool = False
+    """Whether it was given as two texts, and so can do without a template."""
+    unread: set[str] = field(default_factory=set)
+    """What the row holds beyond this, in the words of a note."""
+
+
+def column_map(words: list[str] | None) -> dict[str, str]:
+    """From the words of --data-columns: by a file's column, ours."""
+    pairs = [word.partition("=") for word in words or []]
+    for ours, _, theirs in pairs:
+        if ours not in COLUMNS or not theirs:
+            raise UsageError(
+                f"--data-columns takes KEY=COLUMN, as in prompt=question, not {ours}={theirs}. "
+                f"The keys are {', '.join(COLUMNS)}."
+            )
+    return {theirs: ours for ours, _, theirs in pairs}
+
+
+def read_row(row: dict[str, Any], columns: Mapping[str, str] = {}) -> Conversation:
+    if absent := [name for name in columns if name not in row]:
+        raise InvalidRecord(f"--data-columns names {absent[0]!r}, which is not among {_keys(row)}.")
+    left = {key: value for key, value in row.items() if key not in columns}
+    left |= {ours: row[theirs] for theirs, ours in columns.items()}
+    left = {key: value for key, value in left.items() if value is not None}
+    unread: set[str] = set()
+    context, answers, is_pair = _take_messages(left, row)
+    if system := left.pop("system", None):
+        context = [{"role": "system", "content": system}, *context]
+        is_pair = False
+    given = [*context, *answers]
+    messages = read_messages(given, unread)
+    if not any(message["role"] == "assistant" for message in messages[max(1, len(context)) :]):
+        raise InvalidRecord('no message after the first has the role "assistant".')
+    trained = [
+        place
+        for place in range(max(1, len(context)), len(messages))
+        if messages[place]["role"] == "assistant" and _counts(given[place])
+    ]
+    tools = _take(left, "tools", list) or None
+    switches = _take(left, "chat_template_kwargs", dict)
+    unread |= {f"have the key {key!r}, which is not read" for key in left if left[key] != ""}
+    try:
+        json.dumps([messages, tools], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise InvalidRecord("it is not valid Unicode. Save it as UTF-8.") from None
+    return Conversation(messages, trained, tools, switches, is_pair and not tools, unread)
+
+
+def read_messages(given: Any, unread: set[str]) -> Messages:
+    if not isinstance(given, list) or not given:
+        raise InvalidRecord('"messages" must be a list of {"role": ..., "content": ...}.')
+    return [_message(each, unread) for each in given]
+
+
+def _keys(row: dict[str, Any]) -> str:
+    return ", ".join(map(repr, list(row)[:8])) or "no keys"
+
+
+def _take_messages(left: dict[str, Any], row: dict[str, Any]) -> tuple[list[Any], list[Any], bool]:
+    """Those that are only context, the others, and whether the row is two plain texts."""
+    for key in ("messages", "conversations"):
+        if left.get(key):
+            return [], _take(left, key, list), False
+    for key in ("response", "completion"):
+        if "prompt" in left and key in left:
+            prompt, answer = left.pop("prompt"), left.pop(key)
+            if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):  # In a table's cell.
+                prompt, answer = _parsed(prompt, '"prompt"'), _parsed(answer, f'"{key}"')
+            is_pair = not isinstance(prompt, list) and not isinstance(answer, list)
+            return _as_turns("user", prompt), _as_turns("assistant", answer), is_pair
+    if "instruction" in left and "output" in left:
+        asked = [_text(left.pop(key, ""), set()) for key in ("instruction", "input")]
+        exchanges = [
+            *_take(left, "history", list),
+            ["\n".join(filter(None, asked)), left["output"]],
+        ]
+        del left["output"]
+        if not all(isinstance(each, list) and len(each) == 2 for each in exchanges):
+            raise InvalidRecord('"history" must be a list of [question, answer].')
+        turns = [
+            {"role": role, "content": content}
+            for exchange in exchanges
+            for role, content in zip(("user", "assistant"), exchange, strict=True)
+        ]
+        return [], turns, len(turns) == 2
+    raise InvalidRecord(f"{_NEEDS}. It has {_keys(row)}; --data-columns maps other names.")
+
+
+def _as_turns(role: str, value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
+
+
+def _take(left: dict[str, Any], key: str, kind: type) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    value = _parsed(left.pop(key, None) or kind(), f'"{key}"')
+    if not isinstance(value, kind):
+        raise InvalidRecord(f'"{key}" must be {"a list" if kind is list else "an object"}.')
+    return value
+
+
+def _parsed(value: Any, name: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InvalidRecord(f"{name} is a text that is not JSON: {value[:40]!r}.") from None
+
+
+def _counts(message: dict[str, Any]) -> bool:
+    weight = message.get("weight")
+    if weight not in (None, 0, 1):
+        raise InvalidRecord(f'a message has "weight": {weight!r}, and only 0 and 1 have a meaning.')
+    return weight != 0
+
+
+def _message(given: Any, unread: set[str]) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("role", given.get("from")), str):
+        raise InvalidRecord('each message needs "role" and "content", or "from" and "value".')
+    message = {key: value for key, value in given.items() if value is not None and key != "weight"}
+    if "role" not in message:
+        message = _from_sharegpt(message)
+    # A template would write "Assistant" as it is, which is no role that the model knows.
+    if (role := message["role"].strip().casefold()) in _ROLES:
+        message["role"] = role
+    else:
+        unread.add(f"have the unusual role {message['role']!r}, which gets no loss")
+    if calls := _take(message, "tool_calls", list) or _older_call(message):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    if thought := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        message |= dict.fromkeys(REASONING_KEYS, _text(thought, unread))
+    if "content" not in message and not (calls or thought):
+        raise InvalidRecord(f'a message of the role {message["role"]!r} has no "content".')
+    if message["role"] == "tool" and isinstance(message.get("content"), dict):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
+    message["content"] = _text(message.get("content", ""), unread)
+    return message
+
+
+def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
+    role = message.pop("from").strip().casefold()
+    if role == "function_call":
+        calls = _parsed(message.pop("value", None), "a function_call")
+        calls = calls if isinstance(calls, list) else [calls]
+        return message | {"role": "assistant", "tool_calls": calls}
+    if "value" in message:
+        message["content"] = message.pop("value")
+    return message | {"role": _SHAREGPT_ROLES.get(role, role)}
+
+
+def _older_call(message: dict[str, Any]) -> list[Any]:
+    return [message.pop("function_call")] if "function_call" in message else []
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """In transformers' form. OpenAI's has the arguments as a text."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidRecord('each tool call needs a "function" with a "name".')
+    arguments = _parsed(function.get("arguments") or {}, 'a tool call\'s "arguments"')
+    outer = call if "function" in call else {}
+    return {"type": "function"} | outer | {"function": function | {"arguments": arguments}}
+
+
+def _text(content: Any, unread: set[str]) -> str:
+    if isinstance(content, str):
+        return content
+    if type(content) is int:  # As a table gives an answer such as 42.
+        return str(content)
+    if not isinstance(content, list):
+        raise InvalidRecord(f"a message's content is {str(content)[:40]}, not text.")
+    texts = []
+    for part in content:
+        text = part.get("text") if isinstance(part, dict) else part
+        if isinstance(text, str):
+            texts.append(text)
+        else:
+            unread.add("have content that is not text, such as an image, which is left out")
+    return "".join(texts)
