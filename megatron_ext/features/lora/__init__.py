@@ -6,20 +6,26 @@ import functools
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_ext.arguments.exclusive import FSDP
 from megatron_ext.arguments.options import InToy, Options, Role, Use, option
-from megatron_ext.checkpoints.frozen_base import find_base
+from megatron_ext.checkpoints.frozen_base import find_base, only
 from megatron_ext.checkpoints.loading import Load
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.feature import ModelHook
-from megatron_ext.features.lora import adapters, peft
+from megatron_ext.features.lora import attaching, targets
+from megatron_ext.features.lora.adapters import LoRASettings
+from megatron_ext.features.lora.peft_config import CONFIG
+from megatron_ext.features.lora.targets import DEFAULT_TARGETS, TABLES, TARGETS
 from megatron_ext.job.inputs import Inputs
-from megatron_ext.toolkit.adapters import AdapterFeature
+from megatron_ext.toolkit.adapters import AdapterFeature, has_adapters
 
 if TYPE_CHECKING:
+    from megatron_ext.checkpoints.checkpoint import Checkpoint
     from megatron_ext.convert.exporting import Export
+    from megatron_ext.features.lora.peft_adapter import PeftAdapter
     from megatron_ext.inference.model import LanguageModel
     from megatron_ext.preflight.toy import Toy
 
@@ -40,12 +46,17 @@ class LoRAOptions(Options):
     """The dropout on an adapter's input."""
 
     lora_targets: list[str] = option(
-        list(adapters.TARGETS), needs="lora_rank", checkpoint=Role.SHAPE, choices=adapters.TARGETS
+        list(DEFAULT_TARGETS), needs="lora_rank", checkpoint=Role.SHAPE, choices=TARGETS
     )
     """The linears to adapt. fc1 and fc2 are those of dense MLPs, not of experts."""
 
+    lora_modules_to_save: list[str] | None = option(
+        None, needs="lora_rank", checkpoint=Role.SHAPE, choices=tuple(TABLES)
+    )
+    """The weights to train in full beside the adapters. A model that ties them needs both."""
+
     lora_load: str | None = option(None, toy=InToy.DROPPED)
-    """The folder of a PEFT adapter to start from. It sets the rank, alpha and targets."""
+    """The folder of a PEFT adapter to start from. It sets the other --lora flags."""
 
     adapter: bool = option(False, uses=(Use.EXPORT,))
     """Write a LoRA checkpoint as a PEFT adapter, instead of merging it into its base."""
@@ -65,18 +76,26 @@ class LoRA(AdapterFeature):
     switch = "lora_rank"
     has_own_activations = True
 
+    peft: PeftAdapter | None = None
+    """That of --lora-load, until its weights are in the model."""
+
     def is_on(self) -> bool:
         return bool(self.args.lora_rank or self.args.lora_load)
 
     def owns(self, name: str) -> bool:
-        return adapters.is_adapter_weight(name)
+        tables = self.args.lora_modules_to_save if self.is_on() else None
+        return targets.is_adapter_weight(name) or name in map(TABLES.get, tables or ())
 
     def adapt(self) -> None:
         command = self.command
         args = self.args
         if args.lora_load and command.may_read(args.lora_load):
+            from megatron_ext.features.lora.loading import set_flags
+            from megatron_ext.features.lora.peft_adapter import PeftAdapter
+
             with collecting(command.problems):
-                peft.apply_peft_config(command)
+                self.peft = PeftAdapter(Path(args.lora_load))
+                set_flags(command, self.peft)
         elif not args.lora_rank:
             command.notices.append(
                 f"{command.spell('lora_load')} is not read, so a rank of {_USUAL_RANK} stands in "
@@ -89,55 +108,80 @@ class LoRA(AdapterFeature):
 
     def problems(self) -> Iterator[str]:
         args = self.args
-        targets = set(args.lora_targets)
         yield from self.command.refusing(_UNSUPPORTED, "--lora-rank")
         if not (args.load or args.pretrained_checkpoint):
             yield "--lora-rank needs a model to adapt: give --pretrained-checkpoint."
-        if targets & {"q", "k", "v"}:
-            ranks = args.tensor_model_parallel_size
-            groups = (
-                args.num_query_groups if args.group_query_attention else args.num_attention_heads
-            )
-            if args.multi_latent_attention:
-                yield "latent attention has no q, k or v to adapt. Use --lora-targets o fc1 fc2."
-            elif groups and groups < ranks:
-                yield "LoRA on q, k or v needs a query group for each tensor-parallel rank."
-        if targets <= {"fc1", "fc2"} and not _has_dense_layers(args):
-            flag = self.command.spell("lora_targets")
-            yield f"{flag}: all MLPs are experts, which get no adapters."
+        yield from targets.target_problems(self.command)
+        if not args.skip_train:
+            self.command.notices.extend(targets.target_notices(args))
 
     def open_files(self, inputs: Inputs) -> Iterator[str]:
         yield from super().open_files(inputs)
-        loaded = inputs.checkpoint
-        starts_with_adapters = loaded and not loaded.is_resumed and self.describe(loaded.args)
-        if loaded and starts_with_adapters and self.args.lora_load:
-            yield f"--lora-load and {loaded.folder} both have adapters. Keep one."
+        if self.peft and inputs.checkpoint:
+            yield from self._meet(self.peft, inputs.checkpoint)
+
+    def _meet(self, peft: PeftAdapter, loaded: Checkpoint) -> Iterator[str]:
+        """Hold the adapter of --lora-load against the checkpoint and the flags."""
+        from megatron_ext.features.lora import loading
+
+        command, args = self.command, self.args
+        if stored := self.describe(loaded.args):
+            if not loaded.is_resumed:
+                yield f"--lora-load and {loaded.folder} both have adapters. Keep one."
+            command.inherit("lora_dropout", stored["lora_dropout"])
+            self.peft = None
+            return
+        yield from loading.misfits(peft, args)
+        notices = list(loading.notices(peft, args))
+        dropout = peft.config.dropout
+        if dropout != args.lora_dropout and command.user_wrote("lora_dropout"):
+            notices.append(f"{command.spell('lora_dropout')} replaces its lora_dropout {dropout}.")
+        elif dropout != args.lora_dropout:
+            command.override("lora_dropout", dropout, CONFIG)
+            notices.append(f"its lora_dropout of {dropout} applies. --lora-dropout sets another.")
+        command.notices += [f"--lora-load {peft.folder}: {notice}" for notice in notices]
 
     def model_hooks(self) -> list[ModelHook]:
+        return [self._attach, *super().model_hooks()]
+
+    def _attach(self, model: Any) -> None:
         args = self.args
-        settings = adapters.LoRASettings(
+        settings = LoRASettings(
             args.lora_rank, args.lora_alpha, args.lora_dropout, args.lora_targets, args.seed
         )
-        attach = functools.partial(adapters.attach_adapters, settings=settings)
-        return [attach, *super().model_hooks()]
+        attaching.attach_adapters(model, settings)
 
     def describe(self, args: Namespace | None) -> dict[str, Any]:
         values = super().describe(args)
         if values:
-            values["lora_targets"] = [t for t in adapters.TARGETS if t in values["lora_targets"]]
+            values["lora_targets"] = [t for t in TARGETS if t in values["lora_targets"]]
+            tables = values.get("lora_modules_to_save") or ()  # Older checkpoints lack it.
+            values["lora_modules_to_save"] = [each for each in TABLES if each in tables] or None
         return values
 
     def before_load(self, load: Load) -> None:
-        super().before_load(load)
-        args = self.args
-        if args.lora_load and not self.describe(load.checkpoint.args):
-            peft.load_peft_adapter(load.models, args.lora_load, args.lora_rank, args.num_layers)
+        if not has_adapters(self.command, load.checkpoint.args):
+            # What is trained in full starts from the base's values.
+            load.options |= only(lambda name: not targets.is_adapter_weight(name))
+
+    def after_load(self, load: Load) -> None:
+        if self.peft is None:
+            return
+        from megatron_ext.features.lora import loading
+
+        loading.load_matrices(load.models, self.peft)
+        if self.peft.tables:
+            loading.load_tables(load.models, self.peft)
+        if load.optimizer is not None:
+            load.optimizer.reload_model_params()
+        self.peft = None
 
     def for_inference(self, model: LanguageModel) -> None:
-        adapters.merge_adapters(model.gpt)
+        attaching.merge_adapters(model.gpt)
 
     def for_export(self, export: Export) -> None:
-        from megatron_ext.features.lora.export import Merged, write_peft_adapter
+        from megatron_ext.features.lora.export import Merged
+        from megatron_ext.features.lora.peft_export import write_peft_adapter
 
         if self.args.adapter and self.args.verify:
             raise UsageError(
@@ -152,14 +196,7 @@ class LoRA(AdapterFeature):
         export.weights = merged
         export.step = base
         if self.args.adapter:
-            export.write_instead = functools.partial(write_peft_adapter, merged, export.model)
+            export.write_instead = functools.partial(write_peft_adapter, merged, export.model, base)
 
     def shrink(self, toy: Toy) -> None:
         toy.start_from_a_base()
-
-
-def _has_dense_layers(args: Namespace) -> bool:
-    pattern = args.moe_layer_freq
-    if not args.num_experts:
-        return True
-    return 0 in pattern if isinstance(pattern, list) else pattern > 1

@@ -1,28 +1,23 @@
-"""Low-rank adapters (arXiv 2106.09685) beside a model's linears.
+"""A low-rank adapter (arXiv 2106.09685) beside one linear.
 
 Each part of a fused linear has its own pair of matrices, laid out as Hugging Face's are. Only
 activations of the adapter's rank pass between tensor-parallel ranks.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import MegatronModule
-from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-TARGETS = ("q", "k", "v", "o", "fc1", "fc2")
-
-
-def is_adapter_weight(name: str) -> bool:
-    return ".lora_" in name
+from megatron_ext.features.lora.targets import Place
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,28 @@ class LoRASettings:
     seed: int
 
 
+@dataclass(frozen=True)
+class Site:
+    """This rank's share of a linear that can be adapted."""
+
+    linear: Any
+    weight: Any
+    shares: Mapping[str, int]
+    """The relative sizes of its parts, in their order."""
+    split: Literal["column", "row", "whole"]
+    tp_group: Any
+    layer: int
+    scope: str = ""
+    groups: int = 1
+    """How often the parts take turns among its rows."""
+
+    def place(self, part: str) -> Place:
+        return Place(self.layer, self.scope, part)
+
+    def parts_among(self, targets: list[str]) -> list[str]:
+        return [part for part in self.shares if self.place(part).targets <= set(targets)]
+
+
 def fused_rows(ups: Mapping[str, Tensor], rows: Mapping[str, int], groups: int) -> Tensor:
     """The parts' B matrices as one, whose rows take turns as the fused linear's do."""
     like = next(iter(ups.values()))
@@ -43,58 +60,60 @@ def fused_rows(ups: Mapping[str, Tensor], rows: Mapping[str, int], groups: int) 
 
 
 class Adapter(MegatronModule):
-    def __init__(
-        self,
-        linear: Any,
-        shares: Mapping[str, int],
-        groups: int,
-        is_row: bool,
-        settings: LoRASettings,
-        layer: int,
-    ) -> None:
-        """`shares` has the relative sizes of the linear's parts, in their order."""
-        super().__init__(linear.config)
-        self.tp_group = linear.tp_group
-        self.groups = groups
-        self.is_row = is_row
+    def __init__(self, site: Site, settings: LoRASettings) -> None:
+        super().__init__(site.linear.config)
+        self.tp_group = site.tp_group
+        self.groups = site.groups
+        self.split = site.split
         self.scale = settings.alpha / settings.rank
         self.dropout = settings.dropout
-        size, columns = linear.weight.shape
-        self.rows = {part: size * share // sum(shares.values()) for part, share in shares.items()}
-        self.parts = [part for part in shares if part.replace("gate", "fc1") in settings.targets]
-        whole = columns * (self.tp_group.size() if is_row else 1)
-        for part in self.parts:
-            # Drawn whole and by name, so that every layout starts from the same adapter.
-            random = torch.Generator().manual_seed(
-                zlib.crc32(f"{settings.seed} {layer} {part}".encode())
-            )
-            down = torch.empty(settings.rank, whole).uniform_(-1, 1, generator=random) / whole**0.5
-            self._add(f"{part}_a", self.own_share(f"{part}_a", down), linear.weight)
-            self._add(f"{part}_b", torch.zeros(self.rows[part], settings.rank), linear.weight)
-        self.hook = linear.register_forward_hook(self._add_to)
+        size, total = len(site.weight), sum(site.shares.values())
+        self.rows = {part: size * share // total for part, share in site.shares.items()}
+        self.places = {part: site.place(part) for part in site.parts_among(settings.targets)}
+        self._add_matrices(site, settings)
+
+    def _add_matrices(self, site: Site, settings: LoRASettings) -> None:
+        for part in self.places:
+            self._add(f"{part}_a", self._drawn(site, part, settings.rank, settings.seed), site)
+            self._add(f"{part}_b", torch.zeros(self.rows[part], settings.rank), site)
+
+    def _drawn(self, site: Site, part: str, rank: int, seed: int) -> Tensor:
+        """Drawn whole and by name, so that every layout starts from the same adapter."""
+        name = f"{seed} {site.layer + 1} {site.scope}{part}"
+        random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        columns = site.weight.shape[1] * (self.tp_group.size() if self.split == "row" else 1)
+        down = torch.empty(rank, columns).uniform_(-1, 1, generator=random) / columns**0.5
+        return self.own_share(f"{part}_a", down)
 
     def _axis(self, name: str) -> int | None:
         """Along which tensor parallelism splits a matrix."""
-        return {(True, "a"): 1, (False, "b"): 0}.get((self.is_row, name[-1]))
+        return {("row", "a"): 1, ("column", "b"): 0}.get((self.split, name[-1]))
 
     def own_share(self, name: str, whole: Tensor) -> Tensor:
         axis, group = self._axis(name), self.tp_group
         return whole if axis is None else whole.chunk(group.size(), axis)[group.rank()]
 
-    def _add(self, name: str, value: Tensor, like: Tensor) -> None:
-        parameter: Any = nn.Parameter(value.to(like.device, self.config.params_dtype, copy=True))
+    def _add(self, name: str, value: Tensor, site: Site) -> None:
+        value = value.to(site.weight.device, self.config.params_dtype, copy=True)
+        parameter: Any = nn.Parameter(value)
         if (axis := self._axis(name)) is None:
             parameter.sequence_parallel = self.config.sequence_parallel
         else:
             tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, axis, 1)
         self.register_parameter(name, parameter)
 
+    def down_of(self, part: str) -> Tensor:
+        return getattr(self, f"{part}_a")
+
     def _matrices(self) -> tuple[Tensor, Tensor]:
-        downs = [getattr(self, f"{part}_a") for part in self.parts]
-        ups = {part: getattr(self, f"{part}_b") for part in self.parts}
+        downs = [self.down_of(part) for part in self.places]
+        ups = {part: getattr(self, f"{part}_b") for part in self.places}
         if len(self.rows) == 1:
-            return downs[0], ups[self.parts[0]]
+            return downs[0], *ups.values()
         return torch.cat(downs), fused_rows(ups, self.rows, self.groups)
+
+    def attach(self, linear: Any) -> None:
+        self.hook = linear.register_forward_hook(self._add_to)
 
     def _add_to(self, linear: Any, inputs: tuple[Tensor, ...], result: tuple) -> tuple:
         hidden = self._normalized(linear, inputs[0])
@@ -114,7 +133,7 @@ class Adapter(MegatronModule):
 
     def forward(self, hidden: Tensor, output: Tensor) -> Tensor:
         if self.training and self.dropout:
-            own_rng = self.is_row and not self.config.sequence_parallel
+            own_rng = self.split == "row" and not self.config.sequence_parallel
             with tensor_parallel.get_cuda_rng_tracker().fork() if own_rng else nullcontext():
                 hidden = F.dropout(hidden, self.dropout)
         down, up = self._matrices()
@@ -123,20 +142,20 @@ class Adapter(MegatronModule):
         return summed.view(output.shape)
 
     def _across_ranks(self, narrow: Tensor) -> Tensor:
-        if self.tp_group.size() == 1:
+        if self.tp_group.size() == 1 or self.split == "whole":
             return narrow
         exchange = {
-            (False, False): tensor_parallel.copy_to_tensor_model_parallel_region,
-            (False, True): tensor_parallel.gather_from_sequence_parallel_region,
-            (True, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
-            (True, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
-        }[self.is_row, self.config.sequence_parallel]
+            ("column", False): tensor_parallel.copy_to_tensor_model_parallel_region,
+            ("column", True): tensor_parallel.gather_from_sequence_parallel_region,
+            ("row", False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+            ("row", True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+        }[self.split, self.config.sequence_parallel]
         return exchange(narrow, group=self.tp_group)
 
     @torch.no_grad()
-    def merge_into(self, linear: Any) -> None:
+    def merge_into(self, weight: Tensor) -> None:
         down, up = self._matrices()
-        linear.weight.copy_(linear.weight.float() + self.scale * up.float() @ down.float())
+        weight.copy_(weight.float() + self.scale * up.float() @ down.float())
         self.hook.remove()
 
     def sharded_state_dict(
@@ -146,46 +165,3 @@ class Adapter(MegatronModule):
         axes = {name: axis for name in state if (axis := self._axis(name)) is not None}
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
         return make_sharded_tensors_for_checkpoint(state, prefix, axes, sharded_offsets, **groups)
-
-
-def linear_parts(is_gated: bool, queries_per_group: int) -> dict[str, dict[str, int]]:
-    """For each linear that can be adapted, the relative sizes of its parts."""
-    return {
-        "qkv": {"q": queries_per_group, "k": 1, "v": 1},
-        "proj": {"o": 1},
-        "fc1": {"gate": 1, "fc1": 1} if is_gated else {"fc1": 1},
-        "fc2": {"fc2": 1},
-    }
-
-
-def _linears(gpt: Any) -> Iterator[tuple[Any, Any, str]]:
-    for layer in gpt.decoder.layers:
-        yield from ((layer, layer.self_attention, name) for name in ("qkv", "proj"))
-        if type(layer.mlp) is MLP:
-            yield from ((layer, layer.mlp, name) for name in ("fc1", "fc2"))
-
-
-def attach_adapters(gpt: Any, settings: LoRASettings) -> None:
-    config = gpt.config
-    parts = linear_parts(
-        config.gated_linear_unit, config.num_attention_heads // config.num_query_groups
-    )
-    for layer, owner, name in _linears(gpt):
-        if parts[name].keys() & set(settings.targets):
-            groups = owner.num_query_groups_per_partition if name == "qkv" else 1
-            linear, is_row = getattr(owner, f"linear_{name}"), name in ("proj", "fc2")
-            adapter = Adapter(linear, parts[name], groups, is_row, settings, layer.layer_number)
-            owner.add_module(f"lora_{name}", adapter)
-
-
-def adapters_of(gpt: Any) -> Iterator[tuple[int, Adapter]]:
-    """With their layers' numbers, from 0."""
-    for layer, owner, name in _linears(gpt):
-        if adapter := getattr(owner, f"lora_{name}", None):
-            yield layer.layer_number - 1, adapter
-
-
-def merge_adapters(gpt: Any) -> None:
-    for _, owner, name in _linears(gpt):
-        if adapter := owner._modules.pop(f"lora_{name}", None):
-            adapter.merge_into(getattr(owner, f"linear_{name}"))

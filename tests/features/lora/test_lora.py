@@ -13,7 +13,7 @@ from megatron.training.callbacks import Callback
 
 from megatron_ext.cli import main
 from megatron_ext.convert.torch_dist import CheckpointReader
-from megatron_ext.features.lora.adapters import Adapter, LoRASettings
+from megatron_ext.features.lora.adapters import Adapter, LoRASettings, Site
 from megatron_ext.inference.loading import open_checkpoint
 from tests.harness.runs import largest_difference, train
 from tests.harness.tuning import TUNING, tune
@@ -128,10 +128,14 @@ def test_a_linear_that_contains_its_norm(imported, corpus):
             linear = Fused(8, 6, config=config, init_method=torch.nn.init.normal_)
             linear.layer_norm_weight, linear.layer_norm_bias = torch.randn(2, 8)
             settings = LoRASettings(2, 4, 0, ["q", "v"], 0)
-            adapter = Adapter(linear, {"q": 1, "k": 1, "v": 1}, 1, False, settings, 1)
+            site = Site(
+                linear, linear.weight, dict.fromkeys("qkv", 1), "column", linear.tp_group, 0
+            )
+            adapter = Adapter(site, settings)
+            adapter.attach(linear)
             torch.nn.init.normal_(adapter.v_b)
             unmerged = linear(hidden := torch.randn(5, 1, 8))[0]
-            adapter.merge_into(linear)
+            adapter.merge_into(linear.weight)
             assert torch.allclose(linear(hidden)[0], unmerged, atol=1e-5)
 
     tune(imported("gpt2")[1], f"--data-path {corpus} --train-iters 1", callbacks=[Examiner()])

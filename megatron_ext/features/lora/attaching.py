@@ -1,0 +1,76 @@
+"""Putting adapters on a model's linears, and merging them into those."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
+
+from megatron_ext.features.lora.adapters import Adapter, LoRASettings, Site
+from megatron_ext.features.lora.experts import MLP_SPLITS, RoutedAdapters
+from megatron_ext.features.lora.targets import linear_parts
+
+Parts = Mapping[str, dict[str, int]]
+
+
+def attach_adapters(gpt: Any, settings: LoRASettings) -> None:
+    parts = _parts(gpt.config)
+    for layer in gpt.decoder.layers:
+        for owner, name, site in _sites(layer, parts):
+            if site.parts_among(settings.targets):
+                adapter = Adapter(site, settings)
+                adapter.attach(site.linear)
+                owner.add_module(f"lora_{name}", adapter)
+        if "experts" in settings.targets and isinstance(layer.mlp, MoELayer):
+            routed = RoutedAdapters(layer.mlp.experts, parts, layer.layer_number - 1, settings)
+            layer.mlp.add_module("lora_routed", routed)
+
+
+def merge_adapters(gpt: Any) -> None:
+    for layer in gpt.decoder.layers:
+        sites = list(_sites(layer, _parts(gpt.config)))
+        if routed := layer.mlp._modules.pop("lora_routed", None):
+            sites += routed.sites(layer.mlp.experts)
+        for owner, name, site in sites:
+            if adapter := owner._modules.pop(f"lora_{name}", None):
+                adapter.merge_into(site.weight)
+
+
+def _parts(config: Any) -> Parts:
+    queries_per_group = config.num_attention_heads // config.num_query_groups
+    return linear_parts(config.gated_linear_unit, queries_per_group)
+
+
+def _sites(layer: Any, parts: Parts) -> Iterator[tuple[Any, str, Site]]:
+    """All but the routed experts', each with its linear's owner and name."""
+    number = layer.layer_number - 1
+    attention = layer.self_attention
+    for name in parts:
+        linear = getattr(attention, f"linear_{name}", None)
+        if linear is None:
+            continue
+        groups = attention.num_query_groups_per_partition if name == "qkv" else 1
+        split, group = _attention_split(name, linear), attention.tp_group
+        site = Site(linear, linear.weight, parts[name], split, group, number, groups=groups)
+        yield attention, name, site
+
+    mlp, scope = layer.mlp, ""
+    if type(mlp) is not MLP:
+        mlp, scope = getattr(mlp, "shared_experts", None), "shared_experts"
+    if mlp is None:
+        return
+    for name, split in MLP_SPLITS.items():
+        linear = getattr(mlp, f"linear_{name}")
+        yield (
+            mlp,
+            name,
+            Site(linear, linear.weight, parts[name], split, mlp.tp_group, number, scope),
+        )
+
+
+def _attention_split(name: str, linear: Any) -> Any:
+    if name == "proj":
+        return "row"
+    # Most layers hold the latents' down-projections whole, but a --spec can split them.
+    is_split = getattr(linear.weight, "tensor_model_parallel", False)
+    return "whole" if name.endswith("down_proj") and not is_split else "column"
