@@ -6,6 +6,7 @@ from typing import Any
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
+from megatron_ext.errors import UsageError
 from megatron_ext.features.lora.adapters import Adapter, LoRASettings, Site
 from megatron_ext.features.lora.experts import MLP_SPLITS, RoutedAdapters
 from megatron_ext.features.lora.targets import linear_parts
@@ -16,6 +17,7 @@ Parts = Mapping[str, dict[str, int]]
 def attach_adapters(gpt: Any, settings: LoRASettings) -> None:
     parts = _parts(gpt.config)
     for layer in gpt.decoder.layers:
+        _require_known_attention(layer.self_attention, settings.targets)
         for owner, name, site in _sites(layer, parts):
             if site.parts_among(settings.targets):
                 adapter = Adapter(site, settings)
@@ -34,6 +36,16 @@ def merge_adapters(gpt: Any) -> None:
         for owner, name, site in sites:
             if adapter := owner._modules.pop(f"lora_{name}", None):
                 adapter.merge_into(site.weight)
+
+
+def _require_known_attention(attention: Any, targets: list[str]) -> None:
+    """A --spec can have linears of other names, which would silently go without adapters."""
+    has_inputs = hasattr(attention, "linear_qkv") or hasattr(attention, "linear_kv_down_proj")
+    lacking = [] if has_inputs else ["q", "k", "v"]
+    if not hasattr(attention, "linear_proj"):
+        lacking.append("o")
+    if asked := [target for target in lacking if target in targets]:
+        raise UsageError(f"--lora-targets: {type(attention).__name__} has no {', '.join(asked)}.")
 
 
 def _parts(config: Any) -> Parts:

@@ -118,6 +118,8 @@ def target_notices(args: Namespace) -> Iterator[str]:
             "the experts get no adapters: fc1 and fc2 are those of dense MLPs. To adapt them, add "
             f"experts{shared} to --lora-targets."
         )
+    elif targets & {"fc1", "fc2"} and not _has_dense_layers(args):
+        yield "fc1 and fc2 in --lora-targets have no effect: this model has no dense MLPs."
     would_group = args.moe_grouped_gemm and args.device == "cuda"
     if "experts" in targets and would_group and args.transformer_impl == "torch":
         yield "with --transformer-impl torch, experts that have adapters run one after another."

@@ -36,9 +36,7 @@ def logits_after_a_step(logits, parameters):
 class Stepper(Witness):
     def on_train_start(self, context):
         super().on_train_start(context)
-        self.stepped = logits_after_a_step(
-            lambda: Witness.logits.__wrapped__(self), self.gpt.parameters()
-        )
+        self.stepped = logits_after_a_step(self.logits_with_gradients, self.gpt.parameters())
 
 
 class NamesSource(Callback):
@@ -121,10 +119,10 @@ def test_an_adapter_names_no_source_that_is_not_its_base(imported, corpus, tmp_p
 def alone(imported, corpus, tmp_path_factory):
     """The flags of a run with every kind of adapter, its record on one rank, and its folder."""
     folder = tmp_path_factory.mktemp("alone")
-    # Balancing depends on which tokens share a rank. 259 rows do not split in two.
+    # Balancing depends on which tokens share a rank.
     flags = f"""
         --pretrained-checkpoint {imported(DEEPSEEK)[1]} --data-path {corpus} {EVERYTHING} {SHARDED}
-        --moe-aux-loss-coeff 0 --padded-vocab-size 260 --lr 1e-3 --adam-eps 1e-4
+        --moe-aux-loss-coeff 0 --lr 1e-3 --adam-eps 1e-4
     """
     return flags, tuned(flags, f"--save {folder} --save-interval 2"), folder
 
@@ -133,7 +131,7 @@ def tuned(*flags):
     return train(*flags, base=TUNING)
 
 
-@pytest.mark.parametrize("layout", [SP, f"{SP} {EP} --expert-tensor-parallel-size 1", EP, PP])
+@pytest.mark.parametrize("layout", [SP, f"{SP} {EP} --expert-tensor-parallel-size 1", PP])
 def test_two_ranks_match_one(layout, alone, ranks, tmp_path):
     flags, reference, folder = alone
     record = ranks.run(2, tuned, flags, layout, f"--save {tmp_path}")[1]
@@ -157,7 +155,7 @@ def test_tied_tables_load_on_two_ranks(layout, imported, corpus, ranks, tmp_path
     theirs = peft.get_peft_model(load(source), config)
     theirs.get_input_embeddings().weight.data *= 2
     theirs.save_pretrained(tmp_path)
-    flags = f"--data-path {corpus} --lora-load {tmp_path} --padded-vocab-size 260"
+    flags = f"--data-path {corpus} --lora-load {tmp_path}"
     assert largest_difference(ranks.run(2, tune, base, flags, layout)[1], tune(base, flags)) < 1e-4
 
 

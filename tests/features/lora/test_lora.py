@@ -40,6 +40,9 @@ class Witness(Callback):
 
     @torch.no_grad()
     def logits(self):
+        return self.logits_with_gradients()
+
+    def logits_with_gradients(self):
         return self.gpt.eval()(TOKENS, torch.arange(24).expand(2, -1), None)[..., :259]
 
 
