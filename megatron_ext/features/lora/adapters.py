@@ -109,7 +109,7 @@ class Adapter(MegatronModule):
         downs = [self.down_of(part) for part in self.places]
         ups = {part: getattr(self, f"{part}_b") for part in self.places}
         if len(self.rows) == 1:
-            return downs[0], *ups.values()
+            return downs[0], next(iter(ups.values()))
         return torch.cat(downs), fused_rows(ups, self.rows, self.groups)
 
     def attach(self, linear: Any) -> None:

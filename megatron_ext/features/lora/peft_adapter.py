@@ -86,7 +86,7 @@ class PeftAdapter:
         return UsageError(f"--lora-load {self.folder} {reason}.")
 
     def _sort(self, tensors: dict[str, Tensor]) -> None:
-        modules = {}
+        modules: dict[str, None] = {}
         for name, tensor in tensors.items():
             module = name.removesuffix(".weight")
             if matrix := _MATRIX.fullmatch(name):
