@@ -28,6 +28,7 @@ class Use(Enum):
     TRAIN = auto()
     INFERENCE = auto()
     EXPORT = auto()
+    INSPECT = auto()
 
 
 class InToy(Enum):

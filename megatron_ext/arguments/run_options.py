@@ -69,6 +69,9 @@ class DataOptions(Options):
     chat_template: str | None = option(None, needs="sft")
     """A file with a Jinja template for conversations, in place of the tokenizer's."""
 
+    data_columns: list[str] | None = option(None, needs="sft", metavar="KEY=COLUMN")
+    """Conversations' own names for our keys, as in prompt=question response=answer."""
+
     allow_tokenizer_mismatch: bool = False
     """Train on data that its .meta.json says was made with another tokenizer."""
 

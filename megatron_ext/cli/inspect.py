@@ -7,7 +7,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.parser import build_tool_parser
+from megatron_ext.arguments.options import Use
+from megatron_ext.arguments.parser import add_feature_options, build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.arguments.settings import split_words
 from megatron_ext.arguments.start_up import load_megatron_for
@@ -30,12 +31,11 @@ def main(argv: list[str]) -> None:
     options = InspectOptions.from_args(args)
     with quiet_megatron():
         given = None
-        if options.hf_model:
-            if any(getattr(args, dest, None) for dest in _TOKENIZER_FLAGS):
-                problems.append("--hf-model and the tokenizer flags both name a tokenizer.")
-            vars(args).update(
-                tokenizer_type="HuggingFaceTokenizer", tokenizer_model=options.hf_model
-            )
+        if "tokenizer_type" in command.actions:
+            from megatron_ext.inference.model_flags import model_finders
+
+            for feature in model_finders(command):
+                feature.find_model()
         if any(getattr(args, dest, None) for dest in _TOKENIZER_FLAGS):
             with collecting(problems):
                 given = _megatrons_tokenizer(args)
@@ -60,7 +60,9 @@ def main(argv: list[str]) -> None:
 
 def _show_conversations(command: Command, pattern: str, tokenizer: Tokenizer | None) -> None:
     if tokenizer is None:
-        raise UsageError(f"{pattern} is not tokenized. To read conversations, give --hf-model.")
+        raise UsageError(
+            f"{pattern} is not tokenized. For conversations, name a model or tokenizer: see --help."
+        )
     from megatron_ext.preprocess.conversations import ConversationReader
     from megatron_ext.preprocess.highlighting import show_conversations
 
@@ -89,6 +91,7 @@ def _parser(argv: list[str]) -> ArgumentParser:
         from megatron.training.config import TokenizerConfig
 
         parser = build_tool_parser("inspect", __doc__, **groups, tokenizer=TokenizerConfig)
+        add_feature_options(parser, Use.INSPECT)
     parser.usage = "%(prog)s PREFIX... [flags]"
     return parser
 

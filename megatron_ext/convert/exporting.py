@@ -123,6 +123,10 @@ def export_model(
     _require_exactly(plan, weights, step)
     if export.write_instead:
         with building(target) as draft:
+            write_json(draft / "config.json", config)  # Only for the tokenizer's class.
+            print_notices(list(_write_tokenizer(tokenizer, model, draft, target)))
+            _add_end_tokens(draft, export.end_tokens)
+            (draft / "config.json").unlink()
             return f"{export.write_instead(draft, plan)} for a {family.architecture}"
 
     copies = depth_tables(family, model, base)
@@ -145,19 +149,26 @@ def export_model(
         write_json(draft / "config.json", ids | config | {"dtype": dtype, "torch_dtype": dtype})
         if origin.generation_config:
             write_json(draft / "generation_config.json", origin.generation_config)
-        if reason := export_tokenizer(tokenizer, model, draft):
-            notices.append(f"{target} gets no tokenizer: {reason}.")
-        elif (template := getattr(model, "chat_template", None)) and Path(template).is_file():
-            (draft / "chat_template.jinja").write_text(read_text(template), "utf-8")
-        elif template:
-            notices.append(
-                f"the run's --chat-template {template} is gone. Copy it to "
-                f"{target / 'chat_template.jinja'}."
-            )
+        notices += _write_tokenizer(tokenizer, model, draft, target)
         _add_end_tokens(draft, export.end_tokens)
         write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
     print_notices(notices)
     return family.architecture
+
+
+def _write_tokenizer(
+    tokenizer: Tokenizer, model: Namespace, draft: Path, target: Path
+) -> Iterator[str]:
+    """With the run's chat template. Yields what is missing."""
+    if reason := export_tokenizer(tokenizer, model, draft):
+        yield f"{target} gets no tokenizer: {reason}."
+    elif (template := getattr(model, "chat_template", None)) and Path(template).is_file():
+        (draft / "chat_template.jinja").write_text(read_text(template), "utf-8")
+    elif template:
+        yield (
+            f"the run's --chat-template {template} is gone. Copy it to "
+            f"{target / 'chat_template.jinja'}."
+        )
 
 
 def _converted(
@@ -175,7 +186,7 @@ def _add_end_tokens(folder: Path, tokens: list[int]) -> None:
     """transformers and vLLM stop at those of generation_config.json, or else of config.json."""
     path = folder / "generation_config.json"
     settings = load_json(path) if path.exists() else {}
-    known = settings.get("eos_token_id", load_json(folder / "config.json")["eos_token_id"])
+    known = settings.get("eos_token_id", load_json(folder / "config.json").get("eos_token_id"))
     known = known if isinstance(known, list) else [known]
     if set(tokens) - set(known):
         ends = [token for token in dict.fromkeys([*known, *tokens]) if token is not None]

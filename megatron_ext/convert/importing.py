@@ -23,7 +23,7 @@ from megatron_ext.convert.hf_config import family_of, load_json, read_config, un
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
 from megatron_ext.convert.modules import latent_epsilon_caveats
 from megatron_ext.convert.options import ImportOptions
-from megatron_ext.convert.origin import BUFFERS, Origin
+from megatron_ext.convert.origin import BUFFERS, Origin, source_name
 from megatron_ext.convert.tensor_map import HEAD, Link, depth_tables, disagreements, links
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
@@ -63,7 +63,7 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     generation = source / "generation_config.json"
     generation_config = load_json(generation) if generation.exists() else None
     args.hf_origin = Origin(config, generation_config, not base, stores_tied_head).dumps()
-    args.hf_source = str(source.resolve()) if Path(name).is_dir() else name
+    args.hf_source = source_name(name)
     fill_in_run_arguments(args, model)
     with building(target) as draft:
         _take_tokenizer(args, source, config, draft / "tokenizer", target.resolve() / "tokenizer")

@@ -5,6 +5,7 @@ An export uses it to give back the same family, tensor names and harmless keys o
 
 import dataclasses
 import json
+import os
 from argparse import Namespace
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -15,6 +16,11 @@ _VERSION = 1
 
 BUFFERS = "hf_buffers.safetensors"
 """The file for constants that older models store with their weights, such as GPT-2's masks."""
+
+
+def source_name(name: str) -> str:
+    """A model's name as it holds from any folder. It is stored as `hf_source`."""
+    return os.path.realpath(name) if os.path.isdir(name) else name
 
 
 @dataclass

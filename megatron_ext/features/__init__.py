@@ -38,6 +38,7 @@ BUILT_IN = (
     "megatron_ext.features.plugin_models:PluginModels",
     "megatron_ext.features.cpu_kernels:CPUKernels",
     "megatron_ext.features.gpu_kernels:GPUKernels",
+    "megatron_ext.features.batch_ramp:BatchRamp",
     "megatron_ext.features.callers_masks:CallersMasks",
 )
 

@@ -29,14 +29,21 @@ def add_model_flags(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
+def model_finders(command: Command) -> list[Feature]:
+    """The features that a sub-command's flags turn on to name its model."""
+    return [
+        kind(command)
+        for kind in registered_features()
+        if kind.find_model is not Feature.find_model and getattr(command.args, kind.switch, None)
+    ]
+
+
 @contextmanager
 def open_model(
     command: Command, *more_flags: str, prefers_cache: bool = False
 ) -> Iterator[LanguageModel]:
     """Raises the command's problems first, since loading takes a while."""
-    features = [kind(command) for kind in registered_features() if kind.switch in command.facts]
-    finders = [each for each in features if type(each).find_model is not Feature.find_model]
-    finders = [each for each in finders if getattr(command.args, each.switch)]
+    finders = model_finders(command)
     if not (command.args.load or finders):
         command.problems.append("missing --load DIR.")
     if command.problems:

@@ -71,6 +71,14 @@ class TokenizedFile:
     def rows(self) -> int:
         return len(self.arrays["row_ends"])
 
+    @property
+    def tokens(self) -> int:
+        return len(self.arrays["tokens"])
+
+    @property
+    def longest(self) -> int:
+        return self.facts["longest"]
+
     def lengths(self) -> np.ndarray:
         return np.diff(self.arrays["example_ends"], prepend=0)
 
@@ -190,6 +198,7 @@ class _Writer:
         self.files = {name: (folder / name).open("wb") for name in _TYPES}
         self.lengths = dict.fromkeys(_TYPES, 0)
         self.read = 0
+        self.longest = 0
         self.counts: Counter[str] = Counter()
         self.firsts: dict[str, str] = {}
 
@@ -202,6 +211,7 @@ class _Writer:
         self._append("tokens", [example.tokens for example in examples])
         self._append("is_answer", [example.is_answer for example in examples])
         self.read += batch.read
+        self.longest = max([self.longest, *sizes])
         for note, place in batch.notes:
             self.counts[note] += 1
             self.firsts.setdefault(note, place)
@@ -217,5 +227,5 @@ class _Writer:
         # What is lost matters more than a key that is not read, of which a file can have many.
         ordered = sorted(self.counts, key=lambda note: note.startswith("have the key"))
         notes = {note: [self.counts[note], self.firsts[note]] for note in ordered}
-        facts = {"version": VERSION, "read": self.read, "lengths": self.lengths, "notes": notes}
-        (self.folder / "facts.json").write_text(json.dumps(facts))
+        facts = {"version": VERSION, "read": self.read, "longest": self.longest, "notes": notes}
+        (self.folder / "facts.json").write_text(json.dumps(facts | {"lengths": self.lengths}))

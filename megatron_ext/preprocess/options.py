@@ -99,9 +99,6 @@ class InspectOptions(Options):
     data_path: list[str] = field(default_factory=list)
     """Corpora's prefixes, or files of conversations. If they come first, leave this flag out."""
 
-    hf_model: str | None = None
-    """The Hugging Face model, or the folder, whose tokenizer to use."""
-
     samples: int = option(3, at_least=0)
     """How many documents to show, spread evenly over each corpus."""
 

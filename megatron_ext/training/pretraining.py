@@ -40,6 +40,10 @@ class Pretraining(Task):
         ranges = (Corpus(prefix).token_range(span) for prefix in prefixes)
         return sum(end - start for start, end in ranges) / sample_length(self.args)
 
+    def example_sizes(self) -> tuple[int, int] | None:
+        """Where training examples are packed whole: the tokens of the longest, and of all."""
+        return None
+
     def datasets(self, run: Run, counts: Any, vp_stage: int | None) -> Any:
         kind, dataset, _ = run.config.data.builder_inputs()
         is_reader = parallel_state.get_tensor_model_parallel_rank() == 0

@@ -4,7 +4,7 @@
     python scripts/checks/chat_templates.py trl/trl/chat_templates
 
 A marked template is its own reference: the tokens that we train must be those that it marks, but
-for the differences that docs/finetuning.md explains. An unmarked original must put each answer
+for the differences that docs/conversations.md explains. An unmarked original must put each answer
 after the prompt that generation gives it, and train its words and nobody else's.
 """
 

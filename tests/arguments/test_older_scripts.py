@@ -8,8 +8,8 @@ from megatron_ext import pretrain
 from megatron_ext.arguments.legacy.flags import MIGRATIONS
 from megatron_ext.arguments.parser import build_parser
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.features.batch_ramp import ramp_thresholds
 from megatron_ext.features.older_defaults import CHANGES
-from megatron_ext.rules.translation import ramp_thresholds
 from tests.harness.checking import judged
 from tests.harness.ranks import dist_url
 

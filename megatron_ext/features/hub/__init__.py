@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from megatron_ext.arguments.options import InToy, Options, Use, option
 from megatron_ext.checkpoints.architecture import normalized
+from megatron_ext.checkpoints.stored_args import apply_checkpoint_args
 from megatron_ext.compat import devices
 from megatron_ext.errors import Omission, UsageError
 from megatron_ext.feature import Feature
@@ -22,7 +23,7 @@ from megatron_ext.launch.machine import Machine
 if TYPE_CHECKING:
     from megatron_ext.preflight.toy import Toy
 
-_ANY_USE = (Use.TRAIN, Use.INFERENCE)
+_ANY_USE = (Use.TRAIN, Use.INFERENCE, Use.INSPECT)
 
 
 @dataclass
@@ -46,6 +47,10 @@ class HubModel(Feature):
         from megatron_ext.features.hub import source
 
         command, args = self.command, self.args
+        if "load" not in command.actions:  # Such a command needs only a tokenizer.
+            files = source.small_files(args.hf_model, args.hf_revision)
+            command.set_default(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(files))
+            return
         is_a_run = "pretrained_checkpoint" in command.actions
         rival = "pretrained_checkpoint" if is_a_run else "load"
         if getattr(args, rival):
@@ -61,7 +66,8 @@ class HubModel(Feature):
         if command.loads_weights and command.opens_files:
             # As no flag, so that the saved config names the model, and not this machine's cache.
             args.pretrained_checkpoint = str(model.converted())
-            args.use_checkpoint_args = True
+            apply_checkpoint_args(command)  # Now, since the defaults need the tokenizer.
+            args.use_checkpoint_args = False
         else:
             model.describe_to(command)
         choose_defaults(command, model.positions)

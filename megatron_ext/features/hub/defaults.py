@@ -2,16 +2,20 @@
 
 import math
 import shlex
+from contextlib import suppress
 from typing import Any
 
 from megatron_ext.arguments.command import Command
-from megatron_ext.arguments.lengths import batch_unit
+from megatron_ext.arguments.lengths import batch_unit, sample_length
+from megatron_ext.errors import UsageError
 from megatron_ext.toolkit.adapters import freezes_base
 from megatron_ext.training.pretraining import Pretraining
 
 _SOURCE = "--hf-model's default"
 _LONGEST_SAMPLE = 2048
-_SMALLEST_BATCH = 4
+_USUAL_BATCH = 8
+_FEWEST_STEPS = 32  # In an epoch, as far as the data allow.
+_LENGTH_UNIT = 64
 # A default is left out if any of these says the same in another way.
 _RIVALS = {
     "train_epochs": "train_iters train_samples train_full_dataset skip_train mock_data",
@@ -27,12 +31,12 @@ def choose_defaults(command: Command, positions: int) -> None:
     if not isinstance(command.task, Pretraining):  # Another task has its own.
         return
     args = command.args
-    unit = batch_unit(args)
+    length, batch = _batch_shape(command, command.task, positions)
     validates = args.split or args.valid_data_path or args.per_split_data_args_path
     defaults: dict[str, Any] = {
-        "seq_length": min(positions, _LONGEST_SAMPLE),
+        "seq_length": length,
         "micro_batch_size": 1,
-        "global_batch_size": unit * math.ceil(_SMALLEST_BATCH / unit),
+        "global_batch_size": batch,
         "train_epochs": 1 if command.task.reads_corpora else 3,
         "lr": 2e-4 if freezes_base(command) else 2e-5,
         "lr_decay_style": "cosine",
@@ -53,3 +57,20 @@ def choose_defaults(command: Command, positions: int) -> None:
             chosen.append(dest)
     if chosen:
         command.notices.append(f"--hf-model sets {shlex.join(command.words_for(chosen))}")
+
+
+def _batch_shape(command: Command, task: Pretraining, positions: int) -> tuple[int, int]:
+    """A sample's length, and the samples in a step. A small file would all go into one step."""
+    is_typed = command.user_wrote("seq_length") or command.user_wrote("encoder_seq_length")
+    length = sample_length(command.args) if is_typed else min(positions, _LONGEST_SAMPLE)
+    unit = batch_unit(command.args)
+    micro_batches = math.ceil(_USUAL_BATCH / unit)
+    sizes = None
+    with suppress(UsageError):  # The task reports that itself.
+        sizes = task.example_sizes() if command.opens_files else None
+    if sizes and length > 0:
+        longest, tokens = sizes
+        per_sample = tokens // (_FEWEST_STEPS * unit)
+        micro_batches = max(1, min(micro_batches, per_sample // length))
+        length = min(length, _LENGTH_UNIT * math.ceil(max(longest, per_sample) / _LENGTH_UNIT))
+    return length, unit * micro_batches

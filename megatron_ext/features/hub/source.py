@@ -11,7 +11,7 @@ from megatron_ext.convert.hf_config import load_json, read_config
 from megatron_ext.convert.hf_files import fetch
 from megatron_ext.convert.importing import fill_in_run_arguments, import_model
 from megatron_ext.convert.options import ImportOptions
-from megatron_ext.convert.origin import Origin
+from megatron_ext.convert.origin import Origin, source_name
 from megatron_ext.errors import print_notices
 from megatron_ext.files.cache import cache_root, digest, file_identity, made_once
 
@@ -19,11 +19,15 @@ _VERSION = 1
 """Of the conversion. It is part of a folder's name."""
 
 
+def small_files(name: str, revision: str | None) -> Path:
+    """A folder with all but the weights."""
+    return fetch(name, revision, ["config.json", *tokenizer_files.FILES])
+
+
 class Source:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
-        self.files = fetch(name, revision, ["config.json", *tokenizer_files.FILES])
-        """The folder with all but the weights."""
+        self.files = small_files(name, revision)
         self.config = load_json(self.files / "config.json")
         self.values = read_config(self.config)
         self.positions: int = self.values["max_position_embeddings"]
@@ -47,7 +51,8 @@ class Source:
         stored = architecture.with_defaults(self.values)
         fill_in_run_arguments(stored, architecture.normalized(stored))
         stored.hf_origin = Origin(self.config).dumps()
-        dests = [*self.values, *architecture.roles(), "padded_vocab_size", "hf_origin"]
+        stored.hf_source = source_name(self.name)
+        dests = [*self.values, *architecture.roles(), "padded_vocab_size", "hf_origin", "hf_source"]
         values = {dest: getattr(stored, dest) for dest in dests if hasattr(stored, dest)}
         if tokenizer_files.has_tokenizer(self.files) and not command.given("tokenizer_type"):
             values |= {"tokenizer_type": "HuggingFaceTokenizer", "vocab_size": None}

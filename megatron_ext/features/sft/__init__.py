@@ -17,7 +17,7 @@ from megatron_ext.arguments.exclusive import FSDP, SPLIT_FORWARD
 from megatron_ext.arguments.options import Options, option
 from megatron_ext.feature import BatchField
 from megatron_ext.features.sft import router_losses
-from megatron_ext.job.inputs import Inputs
+from megatron_ext.job.inputs import Inputs, given_blends
 from megatron_ext.toolkit.cycling import Cycled
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.pretraining import Pretraining
@@ -33,9 +33,6 @@ if TYPE_CHECKING:
 @dataclass
 class SFTOptions(Options):
     """How --sft reads conversations."""
-
-    data_columns: list[str] | None = option(None, needs="sft", metavar="KEY=COLUMN")
-    """The rows' own names for our keys, as in prompt=question response=answer."""
 
     truncation_strategy: Literal["left", "right", "delete"] = option("right", needs="sft")
     """What a row that is too long loses: its start, its end, or all."""
@@ -117,6 +114,14 @@ class SFT(Pretraining):
 
     def samples_per_epoch(self) -> float:
         return len(self.samples[0])
+
+    def example_sizes(self) -> tuple[int, int] | None:
+        whole, per_split = given_blends(self.command)
+        blend = whole or (per_split and per_split[0])
+        if not (blend and self.command.reads_data):
+            return None
+        files = [file for path in blend[0] for file in self.reader.open(path)]
+        return max(file.longest for file in files), sum(file.tokens for file in files)
 
     def datasets(self, run: Run, counts: Any, vp_stage: int | None) -> Any:
         if self.args.mock_data:

@@ -6,6 +6,7 @@ and a logit of zero can outweigh all the real ones.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from argparse import Namespace
@@ -26,6 +27,7 @@ from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.feature import Feature
 from megatron_ext.job.inputs import Inputs
+from megatron_ext.toolkit.adapters import freezes_base
 
 if TYPE_CHECKING:
     from megatron_ext.convert.exporting import Export
@@ -58,18 +60,30 @@ class AddedTokens(Feature):
                 f"the tokenizer has added tokens, so the embedding grows from "
                 f"{loaded.vocabulary_rows} rows to {rows}. The new ones start as the others' mean."
             )
+            if freezes_base(self.command) and not self._trains_a_table():
+                self.command.notices.append(
+                    "WARNING: the embedding and the head are frozen, so the added tokens cannot be "
+                    "learnt. See docs/lora.md."
+                )
         return ()
+
+    def _trains_a_table(self) -> bool:
+        tables = ("embedding.word_embeddings.weight", "output_layer.weight")
+        return any(each.owns(name) for each in self.command.active for name in tables)
 
     def before_load(self, load: Load) -> None:
         if load.checkpoint.base:  # It is loaded, and what was trained on top of it comes next.
             _fill_new_rows(load)
+        elif load.checkpoint.weights_only:
+            # Not in `after_load`, where another feature may already have brought trained rows.
+            load.upstream = functools.partial(self._load_and_fill, load, load.upstream)
 
-    def after_load(self, load: Load) -> None:
-        if load.checkpoint.base or load.checkpoint.is_resumed:
-            return
+    def _load_and_fill(self, load: Load, upstream: Any, *arguments: Any, **options: Any) -> Any:
+        result = upstream(*arguments, **options)
         has_main_weights = load.optimizer is not None and (self.args.bf16 or self.args.fp16)
         if _fill_new_rows(load) and has_main_weights:
             load.optimizer.reload_model_params()
+        return result
 
     def for_export(self, export: Export) -> None:
         if hasattr(export.model, "frozen_base"):
