@@ -5,6 +5,7 @@ rendering, never by searching for its words. Many templates rewrite earlier turn
 cannot hold all the answers after their true prompts. The conversation is then several texts.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -34,7 +35,7 @@ class Passage:
 def passages(template: ChatTemplate, chat: Conversation, notes: set[str]) -> list[Passage]:
     """Each answer that counts is in one of these. `notes` gains what was odd or lost."""
     renderer = _Renderer(template, chat, notes)
-    found = [Passage(renderer.render(chat.messages))]
+    found = [Passage(renderer.whole)]
     for turn in reversed(chat.trained):
         prompt, answer = renderer.exchange(turn)
         text = prompt + answer
@@ -58,6 +59,10 @@ class _Renderer:
         self.chat = chat
         self.notes = notes
 
+    @functools.cached_property
+    def whole(self) -> str:
+        return self.render(self.chat.messages)
+
     def render(self, messages: Messages, asks: bool = False) -> str:
         return self.template.apply(messages, asks, self.chat.tools, self.chat.switches)
 
@@ -65,7 +70,8 @@ class _Renderer:
         """The prompt for this turn, and what the model must produce after it."""
         history, message = self.chat.messages[:turn], self.chat.messages[turn]
         prompt = self.render(history, asks=True)
-        answered = self.render([*history, message])
+        is_last = turn == len(self.chat.messages) - 1
+        answered = self.whole if is_last else self.render([*history, message])
         if not answered.startswith(prompt):
             prompt = self._switched_prompt(history, answered) or prompt
         if answered.startswith(prompt):

@@ -28,6 +28,7 @@ from megatron_ext.convert.hf_files import write_json, write_safetensors
 from megatron_ext.convert.modules import latent_epsilon_caveats
 from megatron_ext.convert.options import ExportOptions, conversion_parser, read_conversion_command
 from megatron_ext.convert.origin import BUFFERS, Origin
+from megatron_ext.convert.rounding import narrowed
 from megatron_ext.convert.tensor_map import (
     EMBEDDING,
     HEAD,
@@ -88,6 +89,8 @@ def export_command(argv: list[str], description: str | None = None) -> Command:
     add_feature_options(parser, Use.EXPORT)
     command = read_conversion_command(parser, argv)
     args = command.args
+    if args.verify and args.dtype not in (None, "float32"):
+        raise UsageError("--verify compares in fp32, and would see --dtype's rounding as a fault.")
     features = [kind(command) for kind in registered_features()]
     with quiet_megatron():
         written = export_model(
@@ -176,7 +179,7 @@ def _converted(
 ) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         # A router's bias is in fp32 in any model.
-        result = tensor if name.endswith("correction_bias") else tensor.to(dtype)
+        result = tensor if name.endswith("correction_bias") else narrowed(tensor, dtype, name)
         if dtype == torch.float16 and result.isinf().any():
             raise UsageError(f"{name} has values beyond float16. Export in bfloat16 or float32.")
         yield name, result

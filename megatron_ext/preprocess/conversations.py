@@ -33,7 +33,7 @@ from megatron_ext.preprocess.workers import encode_all
 from megatron_ext.progress import progress_bar
 
 VERSION = 1
-"""It is part of a folder's name, so a cache of another version is made again, never misread."""
+"""It is part of a folder's name. Raise it when the same row would give other tokens or masks."""
 _TYPES = {"tokens": np.int32, "is_answer": bool, "example_ends": np.int64, "row_ends": np.int64}
 _MOST_PROBLEMS = 10
 _MOST_NOTES = 12

@@ -154,8 +154,11 @@ class Adapter(MegatronModule):
 
     @torch.no_grad()
     def merge_into(self, weight: Tensor) -> None:
+        from megatron_ext.convert.rounding import narrowed
+
         down, up = self._matrices()
-        weight.copy_(weight.float() + self.scale * up.float() @ down.float())
+        merged = weight.float() + self.scale * up.float() @ down.float()
+        weight.copy_(narrowed(merged, weight.dtype, "merged"))
         self.hook.remove()
 
     def sharded_state_dict(

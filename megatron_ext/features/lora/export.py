@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_ext.convert.rounding import narrowed
 from megatron_ext.convert.torch_dist import CheckpointReader, Weights
 from megatron_ext.features.lora.adapters import fused_rows
 from megatron_ext.features.lora.targets import TABLES, is_adapter_weight, linear_parts
@@ -51,4 +52,4 @@ class Merged:
         ups = {part: up.float() for part, (_, up) in pairs.items()}
         up = fused_rows(ups, rows, self.groups if linear == "qkv" else 1)
         update = up @ torch.cat([down for down, _ in pairs.values()]).float()
-        return (weight.float() + self.alpha / self.rank * update).to(self.dtype)
+        return narrowed(weight.float() + self.alpha / self.rank * update, self.dtype, key)
