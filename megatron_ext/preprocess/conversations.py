@@ -217,7 +217,7 @@ class _Writer:
             self.firsts.setdefault(note, place)
 
     def _append(self, name: str, parts: list[np.ndarray]) -> None:
-        values = np.concatenate(parts or [[]]).astype(_TYPES[name])
+        values = np.concatenate(parts or [np.empty(0)]).astype(_TYPES[name])
         self.files[name].write(values.tobytes())
         self.lengths[name] += len(values)
 

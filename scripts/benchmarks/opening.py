@@ -9,6 +9,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,7 +42,7 @@ def start(path: Path) -> tuple[float, float]:
     flags = (
         f"--sft --seq-length 2048 --tokenizer-type HuggingFaceTokenizer --tokenizer-model {MODEL}"
     )
-    task = read_command([*flags.split(), "--data-path", str(path)]).task
+    task: Any = read_command([*flags.split(), "--data-path", str(path)]).task
     assert task.reader  # This loads the tokenizer, which takes as long for any file.
     memory, began = own_megabytes(), time.perf_counter()
     samples = Cycled(task.samples[0], Split.train, 100, seed=0)
