@@ -4,18 +4,20 @@ Messages need a chat template. Without one, a prompt and its response are simply
 """
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_ext.chat.rows import Conversation
+from megatron_ext.chat.rows import REASONING_KEYS, Conversation
 from megatron_ext.chat.template import ChatTemplate, Messages, common_length
 from megatron_ext.chat.turns import Passage, passages
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.files.records import InvalidRecord
 
+_KEYS_OF_OURS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _NO_END = "end their answers with no special token, so generation will not know when to stop"
 
 
@@ -54,7 +56,9 @@ class ConversationEncoder:
         self.added = set(self.template.library.added_tokens_decoder if self.template else ())
 
     def stop_tokens(self) -> list[int]:
-        return self.template.stop_tokens() if self.template else []
+        if self.template:
+            return self.template.stop_tokens()
+        return [] if self.tokenizer.eod is None else [self.tokenizer.eod]
 
     def encode(self, chat: Conversation, notes: set[str]) -> list[Example]:
         """`notes` gains what a user should know of this row."""
@@ -67,11 +71,19 @@ class ConversationEncoder:
         if self.template:
             if not self.template.ending.token:
                 notes.add(_NO_END)
+            keys = {key for message in chat.messages for key in message} - _KEYS_OF_OURS
+            for key in filter(lambda key: not self._template_names(key), keys):
+                notes.add(f"have a message with the key {key!r}, which the template does not read")
             found = passages(self.template, chat, notes)
             return [self._templated(self.template, passage) for passage in found]
         if chat.is_pair:
-            return [self._plain(chat.messages[0]["content"], chat.messages[1]["content"])]
+            prompt, response = (message["content"] for message in chat.messages)
+            return [self._plain(prompt + chat.separator, response)]
         raise self.no_template
+
+    def _template_names(self, key: str) -> bool:
+        source = self.template and (self.template.template or self.template.library.chat_template)
+        return re.search(rf"""[.'"]{re.escape(key)}\b""", str(source)) is not None
 
     def _templated(self, template: ChatTemplate, passage: Passage) -> Example:
         encoded = template.library(

@@ -17,15 +17,18 @@ COLUMNS = (
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Templates differ in which of these they read."""
 
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")  # OpenAI's, Axolotl's and ms-swift's.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_SHAREGPT_ROLES = {
+_OTHER_NAMES = {
     "human": "user",
     "gpt": "assistant",
     "model": "assistant",
     "bot": "assistant",
     "observation": "tool",
+    "function": "tool",
 }
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+_PART_TYPE = re.compile("text|image|audio|video|file|reasoning|thinking")
 _NEEDS = (
     'a row needs "messages", "conversations", "prompt" and "response" or "completion", or '
     '"instruction" and "output"'
@@ -43,6 +46,8 @@ class Conversation:
     """More variables for the template, such as `enable_thinking`."""
     is_pair: bool = False
     """Whether it was given as two texts, and so can do without a template."""
+    separator: str = ""
+    """What then stands between the two."""
     unread: set[str] = field(default_factory=set)
     """What the row holds beyond this, in the words of a note."""
 
@@ -79,6 +84,10 @@ def read_row(row: dict[str, Any], columns: Mapping[str, str] = {}) -> Conversati
         for place in range(max(1, len(context)), len(messages))
         if messages[place]["role"] == "assistant" and _counts(given[place])
     ]
+    for place, message in enumerate(messages):
+        is_empty = not (message["content"].strip() or "tool_calls" in message)
+        if is_empty and (place in trained or message["role"] == "user"):
+            unread.add(f"have an empty {'answer' if place in trained else 'question'}")
     tools = _take(left, "tools", list) or None
     switches = _take(left, "chat_template_kwargs", dict)
     unread |= {f"have the key {key!r}, which is not read" for key in left if left[key] != ""}
@@ -86,7 +95,11 @@ def read_row(row: dict[str, Any], columns: Mapping[str, str] = {}) -> Conversati
         json.dumps([messages, tools], ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
         raise InvalidRecord("it is not valid Unicode. Save it as UTF-8.") from None
-    return Conversation(messages, trained, tools, switches, is_pair and not tools, unread)
+    is_alpaca = "instruction" in {*row, *columns.values()} - left.keys()
+    separator = "\n" if is_alpaca else ""
+    return Conversation(
+        messages, trained, tools, switches, is_pair and not tools, separator, unread
+    )
 
 
 def read_messages(given: Any, unread: set[str]) -> Messages:
@@ -149,31 +162,37 @@ def _parsed(value: Any, name: str) -> Any:
 
 
 def _counts(message: dict[str, Any]) -> bool:
-    weight = message.get("weight")
-    if weight not in (None, 0, 1):
-        raise InvalidRecord(f'a message has "weight": {weight!r}, and only 0 and 1 have a meaning.')
-    return weight != 0
+    weights = {key: message[key] for key in _WEIGHT_KEYS if message.get(key) is not None}
+    for key, weight in weights.items():
+        if weight not in (0, 1):
+            raise InvalidRecord(f'a message has "{key}": {weight!r}. Only 0 and 1 have a meaning.')
+    return all(weights.values())
 
 
 def _message(given: Any, unread: set[str]) -> dict[str, Any]:
     if not isinstance(given, dict) or not isinstance(given.get("role", given.get("from")), str):
         raise InvalidRecord('each message needs "role" and "content", or "from" and "value".')
-    message = {key: value for key, value in given.items() if value is not None and key != "weight"}
+    message = {key: value for key, value in given.items() if value is not None}
+    message = {key: value for key, value in message.items() if key not in _WEIGHT_KEYS}
     if "role" not in message:
         message = _from_sharegpt(message)
     # A template would write "Assistant" as it is, which is no role that the model knows.
-    if (role := message["role"].strip().casefold()) in _ROLES:
+    role = message["role"].strip().casefold()
+    if (role := _OTHER_NAMES.get(role, role)) in _ROLES:
         message["role"] = role
     else:
         unread.add(f"have the unusual role {message['role']!r}, which gets no loss")
     if calls := _take(message, "tool_calls", list) or _older_call(message):
         message["tool_calls"] = [_tool_call(call) for call in calls]
+    content = message.get("content")
+    if message["role"] == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+        message["content"] = json.dumps(content, ensure_ascii=False)
+    elif _is_parts(content):
+        message |= _with_reasoning_apart(content)
     if thought := next(filter(None, map(message.get, REASONING_KEYS)), None):
         message |= dict.fromkeys(REASONING_KEYS, _text(thought, unread))
     if "content" not in message and not (calls or thought):
         raise InvalidRecord(f'a message of the role {message["role"]!r} has no "content".')
-    if message["role"] == "tool" and isinstance(message.get("content"), dict):
-        message["content"] = json.dumps(message["content"], ensure_ascii=False)
     message["content"] = _text(message.get("content", ""), unread)
     return message
 
@@ -186,7 +205,7 @@ def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
         return message | {"role": "assistant", "tool_calls": calls}
     if "value" in message:
         message["content"] = message.pop("value")
-    return message | {"role": _SHAREGPT_ROLES.get(role, role)}
+    return message | {"role": role}
 
 
 def _older_call(message: dict[str, Any]) -> list[Any]:
@@ -203,18 +222,29 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {"type": "function"} | outer | {"function": function | {"arguments": arguments}}
 
 
+def _is_parts(content: Any) -> bool:
+    def is_part(part: Any) -> bool:
+        return isinstance(part, dict) and bool(_PART_TYPE.search(str(part.get("type"))))
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+
+
+def _with_reasoning_apart(parts: Any) -> dict[str, Any]:
+    thoughts = [part for part in parts if part["type"] in REASONING_KEYS]
+    if not thoughts:
+        return {}
+    thought = "".join(str(part.get("text") or part.get(part["type"], "")) for part in thoughts)
+    return {REASONING_KEYS[0]: thought, "content": [p for p in parts if p not in thoughts] or ""}
+
+
 def _text(content: Any, unread: set[str]) -> str:
     if isinstance(content, str):
         return content
     if type(content) is int:  # As a table gives an answer such as 42.
         return str(content)
-    if not isinstance(content, list):
-        raise InvalidRecord(f"a message's content is {str(content)[:40]}, not text.")
-    texts = []
-    for part in content:
-        text = part.get("text") if isinstance(part, dict) else part
-        if isinstance(text, str):
-            texts.append(text)
-        else:
-            unread.add("have content that is not text, such as an image, which is left out")
+    if not _is_parts(content):
+        raise InvalidRecord(f"a message's content is {str(content)[:40]}, not text or its parts.")
+    texts = [part["text"] for part in content if isinstance(part.get("text"), str)]
+    if len(texts) < len(content):
+        unread.add("have content that is not text, such as an image, which is left out")
     return "".join(texts)

@@ -44,6 +44,9 @@ def tokenizer_paths(stored: Namespace, root: str) -> dict[str, str]:
     """Where the tokenizer's files are now, by dest, if the checkpoint in `root` carries them."""
     own = Path(root, "tokenizer").absolute()
     was = Path(getattr(stored, "tokenizer_model", None) or "")
+    base = getattr(stored, "frozen_base", None)
+    if base and was.resolve().parent != Path(base["path"]).parent:  # It was not the base's own.
+        return {}
     if hasattr(stored, "hf_origin") and was.name == own.name and own.is_dir():
         return {"tokenizer_model": str(own)}
     return {}

@@ -51,6 +51,9 @@ def main(argv: list[str]) -> None:
         corpora = [Corpus(without_suffix(prefix)) for prefix in prefixes]
 
     with open_model(command) as model:
+        if not (options.seq_length or options.text or prefixes):
+            # A run's samples may have been only as long as its own conversations.
+            options.seq_length = min(model.max_length, _LONGEST_DEFAULT_WINDOW)
         length, stride = _window(model, options)
         streams = {c.prefix: _tokens_of(c, model, options) for c in corpora}
         if options.text:
@@ -84,7 +87,12 @@ def _score_conversations(
 ) -> Iterator[tuple[str, Score]]:
     reading.chat_template = reading.chat_template or model.chat_template
     reader = ConversationReader(model.tokenizer, reading)
-    for file in (file for pattern in patterns for file in reader.open(pattern)):
+    try:
+        files = [file for pattern in patterns for file in reader.open(pattern)]
+    except UsageError as error:
+        hint = "--data-path takes conversations or tokenized corpora. For plain text, use --text."
+        raise UsageError(*error.problems, hint) from error
+    for file in files:
         numbers = file.examples_of(*file.rows_in(_span(options)))
         lengths = file.lengths()[numbers.start : numbers.stop]
         if options.max_tokens:  # Whole conversations, and at least one.

@@ -139,7 +139,7 @@ def _unknown_keys(config: Values, family: Family) -> Iterator[str]:
         if key not in unread:
             yield (
                 f"config.json has {key} = {value!r}, which has no counterpart in Megatron. If it "
-                f"does not change the model, pass --ignore-config-keys {key}."
+                f"does not change the model, pass import-hf --ignore-config-keys {key}."
             )
 
 

@@ -25,7 +25,7 @@ def fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
     """The folder `model`, or one that has these files of the hub's model of that name."""
     if os.path.isdir(model):
         if revision:
-            raise UsageError(f"--revision is for a model on the hub, and {model} is a folder.")
+            raise UsageError(f"a revision is for a model on the hub, and {model} is a folder.")
         return Path(model)
     if os.path.exists(model) or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise UsageError(f"{model} is not a folder. Give the one that holds config.json.")

@@ -113,8 +113,9 @@ class ConversationReader:
         self.columns = column_map(options.data_columns)
         self.root = cache_root(cache) / "conversations"
         self.reading = InputOptions()
+        self.open = functools.cache(self._open)  # A pipe can be read only once.
 
-    def open(self, pattern: str) -> list[TokenizedFile]:
+    def _open(self, pattern: str) -> list[TokenizedFile]:
         """The files that a name, a glob or a folder stands for."""
         if os.path.exists(pattern) and not (os.path.isfile(pattern) or os.path.isdir(pattern)):
             return [self._open_pipe(Path(pattern))]

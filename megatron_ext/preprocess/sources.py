@@ -97,12 +97,14 @@ def _matching(pattern: str) -> list[Path]:
 
 def _in_folder(folder: Path) -> list[Path]:
     files = sorted(path for path in _walk(folder, ()) if not _is_companion(path))
-    others = [path for path in files if _format_by_name(path) is None]
-    if others:
+    kept = [path for path in files if _format_by_name(path) is not None]
+    # Beside other data, a table is more likely a manifest or an index.
+    kept = [path for path in kept if _format_by_name(path) not in ("csv", "lmdb")] or kept
+    if others := sorted(set(files) - set(kept)):
         print_notices(
             [f"{folder}: left out {len(others):,} files for their suffixes, such as {others[0]}."]
         )
-    return [path for path in files if _format_by_name(path) is not None]
+    return kept
 
 
 def _is_companion(path: Path) -> bool:

@@ -85,8 +85,8 @@ def _as_object(value: Any) -> Any:
 def csv_rows(path: Path, text: TextIO, columns: Collection[str], limit: int) -> Records:
     """The header is the first line that names one of `columns`, in any letter case."""
     csv.field_size_limit(limit)
-    header_line, delimiter, names = _header(path, text, columns)
-    reader = csv.reader(text, delimiter=delimiter, strict=True)
+    header_line, delimiter, is_spaced, names = _header(path, text, columns)
+    reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     line = header_line + 1
     try:
         for cells in reader:
@@ -101,8 +101,8 @@ def csv_rows(path: Path, text: TextIO, columns: Collection[str], limit: int) -> 
         raise UsageError(f"{path}, line {line}: not CSV ({error}). Check its quotes.") from error
 
 
-def _header(path: Path, text: TextIO, columns: Collection[str]) -> tuple[int, str, list[str]]:
-    """Its line, its delimiter and its names."""
+def _header(path: Path, text: TextIO, columns: Collection[str]) -> tuple[int, str, bool, list[str]]:
+    """Its line, its delimiter, whether a space follows that, and its names."""
     spelling = {name.casefold(): name for name in columns}
     has_title = False
     for number, line in enumerate(itertools.islice(text, _MOST_TITLE_LINES), 1):
@@ -114,7 +114,7 @@ def _header(path: Path, text: TextIO, columns: Collection[str]) -> tuple[int, st
         if set(names) & set(columns):
             if has_title:
                 print_notices([f"{path}: the header is line {number}. Those above are left out."])
-            return number, delimiter, names
+            return number, delimiter, f"{delimiter} " in line, names
         has_title |= any(cells)
     raise UsageError(f"{path} has no header with one of the columns {', '.join(columns)}.")
 

@@ -41,7 +41,7 @@ class Pretraining(Task):
         return sum(end - start for start, end in ranges) / sample_length(self.args)
 
     def example_sizes(self) -> tuple[int, int] | None:
-        """Where training examples are packed whole: the tokens of the longest, and of all."""
+        """Where examples are packed whole: the tokens of the longest, and of all that train."""
         return None
 
     def datasets(self, run: Run, counts: Any, vp_stage: int | None) -> Any:

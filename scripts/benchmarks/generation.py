@@ -74,8 +74,7 @@ def imported(name: str) -> Iterator[Any]:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "checkpoint")
-        ignored = ["--ignore-config-keys", "transformers.js_config"] if name == INSTRUCT else []
-        cli.main(["import-hf", name, str(folder), *ignored])
+        cli.main(["import-hf", name, str(folder)])
         with open_checkpoint(folder, "--transformer-impl", "torch") as model:
             yield model
 

@@ -104,10 +104,11 @@ def test_an_answer_ends_with_the_token_that_stops_generation(name, end, tmp_path
     assert pair[1] == end == encoder.template.library.decode(encoder.stop_tokens())
 
 
-def test_an_answer_of_weight_0_is_only_context(tmp_path):
+@pytest.mark.parametrize("off", [{"weight": 0}, {"train": False}, {"loss": False}])
+def test_an_answer_of_weight_0_is_only_context(off, tmp_path):
     chat = [
         say("user", "q"),
-        say("assistant", "a", weight=0),
+        say("assistant", "a", **off),
         say("user", "q"),
         say("assistant", "a"),
     ]
@@ -119,7 +120,7 @@ def test_what_a_template_does_not_write_is_noted(tmp_path):
     call = {"function": {"name": "tide", "arguments": '{"port": "x"}'}}
     image = {"type": "image_url", "image_url": "x"}
     chat = [
-        say("system", "q"),
+        say("system", "q", mask=True),
         say("user", [{"type": "text", "text": "q"}, image]),
         say("assistant", None, tool_calls=[call], reasoning_content="q"),
     ]
@@ -128,6 +129,7 @@ def test_what_a_template_does_not_write_is_noted(tmp_path):
     templates.byte_encoder(careless, tmp_path).encode(read_row(row), notes)
     lost = ["a system message", "a tool call", "reasoning", "their tools"]
     assert notes == {f"lose {part}, which the chat template does not write" for part in lost} | {
+        "have a message with the key 'mask', which the template does not read",
         "have the key 'id', which is not read",
         "have content that is not text, such as an image, which is left out",
     }
@@ -146,3 +148,11 @@ def test_a_pair_is_tokenized_as_one_text(tmp_path):
     (example,) = ConversationEncoder(tokenizer, None).encode(chat, set())
     assert fast.convert_ids_to_tokens(example.tokens.tolist()) == ["▁c", "▁ab", "c", "<eos>"]
     assert example.is_answer.tolist() == [False, True, True, True]
+
+
+def test_parts_and_results_are_not_glued_into_the_text():
+    parts = [{"type": "reasoning", "text": "hm"}, {"type": "text", "text": "a"}]
+    row = {"messages": [say("human", "q"), say("function", [{"x": 1}]), say("assistant", parts)]}
+    asked, result, answer = read_row(row).messages
+    assert (asked["role"], result) == ("user", say("tool", '[{"x": 1}]'))
+    assert (answer["content"], answer["thinking"]) == ("a", "hm")

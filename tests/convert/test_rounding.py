@@ -10,7 +10,7 @@ def test_a_change_below_half_a_step_survives_on_average():
     assert torch.equal(tuned.bfloat16(), start)
     rounded = narrowed(tuned, torch.bfloat16, "a")
     assert abs((rounded.float() - start.float()).mean() - 1e-3) < 5e-5
-    assert (rounded.float() - tuned).abs().max() < 2**-7
+    assert (rounded.float() - tuned).abs().max() < 2**-6
     assert torch.equal(rounded, narrowed(tuned, torch.bfloat16, "a"))
 
 

@@ -1,6 +1,7 @@
 """From a Hugging Face folder and raw files to a tuned one, in one command."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|> {% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "ok?"}, {"role": "assistant", "content": "aye"}]
 
 
@@ -44,7 +47,7 @@ def test_one_command_gives_a_model_that_stops_where_ours_does(chats, source, tmp
     train(f"{chats} --lora-rank 8 --save {tmp_path}/run --export-hf {tmp_path}/out", base=quick)
     assert "--hf-model sets --seq-length 64 --micro-batch-size 1" in capsys.readouterr().err
     assert {dtype for dtype, *_ in tensors_in(tmp_path / "out").values()} == {torch.bfloat16}
-    assert "pretrained-checkpoint" not in (tmp_path / "run/config.yaml").read_text()
+    assert os.environ["MEGATRON_EXT_CACHE"] not in (tmp_path / "run/config.yaml").read_text()
 
     cli.main(["generate", "--load", f"{tmp_path}/run", "--chat", "--prompt", "ok?", "--json"])
     (ours,) = json.loads(capsys.readouterr().out)["candidates"]
@@ -56,7 +59,9 @@ def test_one_command_gives_a_model_that_stops_where_ours_does(chats, source, tmp
 
 
 def test_evaluate_scores_the_answers(source, capsys):
-    cli.main(f"evaluate --hf-model {source} --data-path {source.parent}/chats.json --json".split())
+    path = write_rows(source.parent / "pairs.jsonl", [{"q": "ok?", "a": "aye"}] * 2)
+    flags = f"--data-path {path} --data-columns prompt=q response=a --json"
+    cli.main(f"evaluate --hf-model {source} {flags}".split())
     found = json.loads(capsys.readouterr().out)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     ids = torch.tensor([tokenizer.encode("u:ok?<|end|> a:aye<|end|>")])
@@ -81,6 +86,8 @@ def test_check_and_plan_read_no_weights(chats, source, tmp_path, monkeypatch):
     [
         ("--pretrained-checkpoint x", "both name a model"),
         ("--hf-model ./nowhere", "is not a folder"),
+        ("--hf-revision main", "a revision is for a model on the hub"),
+        ("--tensor-model-parallel-size 0", "must be"),
         ("--export-hf out", "needs --save"),
         ("--save out/run --export-hf out", "a folder of its own"),
         ("--save run --export-hf /", "a folder of its own"),
@@ -149,12 +156,36 @@ def test_added_tokens_start_as_in_transformers(size, imported, tmp_path, ranks):
     assert record.losses[0] == pytest.approx(expected, abs=1e-3)  # Its rows have a little noise.
 
 
-def test_added_tokens_under_adapters_are_resumed_and_exported(imported, tmp_path):
-    source, base = imported("llama")
-    _, flags = with_added_tokens(source, tmp_path)
-    tune(base, flags, f"--lora-rank 2 --train-iters 1 --save {tmp_path}/run --save-interval 1")
+def test_added_tokens_under_adapters_are_checked_trained_and_exported(imported, tmp_path):
+    source, _ = imported("llama")
+    _, flags = with_added_tokens(source, tmp_path / "tokenizer")  # Named as the import's own is.
+    flags = f"--hf-model {source} {flags} --lora-rank 2 --no-compile --train-iters 1"
+    findings = judged(flags, "")
+    assert not findings.errors and "15 added tokens cannot be learnt" in " ".join(findings.notices)
+    train(f"{flags} --lora-modules-to-save embedding head --save {tmp_path}/run", base="")
     cli.main(["export-hf", f"{tmp_path}/run", f"{tmp_path}/out", "--verify"])
-    assert tensors_in(tmp_path / "out")["lm_head.weight"][1] == (272, 32)
+    cli.main(["export-hf", f"{tmp_path}/run", f"{tmp_path}/half", "--dtype", "float16"])
+    assert tensors_in(tmp_path / "half")["lm_head.weight"][:2] == (torch.float16, (272, 32))
+
+
+def test_a_run_of_one_step_trains_and_its_end_token_stops_the_export(imported, tmp_path, capsys):
+    source, _ = imported("llama")
+    _, flags = with_added_tokens(source, tmp_path)
+    flags += f" --eod-token <slot0> --save {tmp_path}/run --export-hf {tmp_path}/out --auto-resume"
+    flags = f"--hf-model {source} {flags} --train-epochs 1 --no-compile --export-dtype float32"
+    assert len(train(flags, base="").losses) == 1 and "only 1 steps" in capsys.readouterr().err
+    name = "model.norm.weight"
+    assert tensors_in(tmp_path / "out")[name] != tensors_in(source)[name]
+    assert 257 in json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"]
+    # Queued again on more ranks, it keeps its batches. Having ended, it leaves its export alone.
+    assert judged(f"{flags} --world-size 1", "--device cpu").errors == []
+    assert judged(f"{flags} --world-size 2", "").values["--global-batch-size"]["value"] == "1"
+
+
+def test_ptuning_starts_from_it_too(source, tmp_path):
+    (tmp_path / "a.tsv").write_text("good\t1\nbad\t0\n")
+    flags = f"--hf-model {source} --classes n y --train-file {tmp_path}/a.tsv --save {tmp_path}/run"
+    assert len(train(f"--task ptune {flags}", base="").losses) == 1
 
 
 def test_the_main_weights_get_the_added_rows_too(imported, tmp_path):

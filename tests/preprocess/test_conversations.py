@@ -118,6 +118,12 @@ def test_a_tool_call_in_three_forms(encoder, tmp_path):
     assert others == [first] * 2
 
 
+def test_a_table_beside_other_data_is_left_out(encoder, tmp_path):
+    WRITERS["a.jsonl"](tmp_path / "a.jsonl", [ROWS["pair"]])
+    (tmp_path / "manifest.csv").write_text("file,rows\na.jsonl,1")
+    assert texts(encoder, tmp_path) == [EXPECTED]
+
+
 def test_columns_can_be_mapped(encoder, tmp_path):
     WRITERS["a.csv"](tmp_path / "a.csv", [{"q": ASKED, "a": ANSWER}])
     assert texts(encoder, tmp_path, data_columns=["prompt=q", "response=a"]) == [EXPECTED]
@@ -128,12 +134,13 @@ def test_columns_can_be_mapped(encoder, tmp_path):
     [
         ("a.json", json.dumps([ROWS["pair"]] * 2)[:-1], "row 3: not a whole JSON array"),
         ("a.json", json.dumps([ROWS["pair"], 3]), "row 2: not a JSON object"),
+        ("a.jsonl", '{"instruction": "q", "output": ["a", "b"]}', "not text or its parts"),
         ("a.json", "[]", "has no rows"),
         ("a.csv", "q,a\n1,2", "no header with one of the columns"),
         ("a.csv", "prompt,response\na,b\na,b,c", "line 3: it has 3 cells"),
         ("a.csv", 'prompt,response\na,"b\nc,d', "line 2: not CSV"),
         ("a.jsonl", '{"q": "a"}', "line 1: a row needs .* It has 'q'"),
-        ("a.jsonl", json.dumps({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}), "only 0 and 1"),
+        ("a.jsonl", json.dumps({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}), "Only 0 and 1"),
         ("a.jsonl", json.dumps({"messages": [CHAT[0], say("assistant", None)]}), 'no "content"'),
     ],
 )

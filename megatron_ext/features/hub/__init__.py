@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ext.arguments.options import InToy, Options, Use, option
-from megatron_ext.checkpoints.architecture import normalized
+from megatron_ext.arguments.settings import CHECKPOINT
+from megatron_ext.checkpoints.architecture import normalized, with_defaults
+from megatron_ext.checkpoints.folders import step_of
 from megatron_ext.checkpoints.stored_args import apply_checkpoint_args
 from megatron_ext.compat import devices
 from megatron_ext.errors import Omission, UsageError
 from megatron_ext.feature import Feature
-from megatron_ext.features.hub.defaults import choose_defaults
+from megatron_ext.features.hub.defaults import (
+    balancing_coefficient,
+    choose_defaults,
+    fit_to_a_short_run,
+)
 from megatron_ext.files.atomic import unwritable
 from megatron_ext.files.new_folder import require_unused
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.launch.machine import Machine
 
 if TYPE_CHECKING:
+    from megatron_ext.convert.exporting import Export
     from megatron_ext.preflight.toy import Toy
 
 _ANY_USE = (Use.TRAIN, Use.INFERENCE, Use.INSPECT)
@@ -70,7 +77,28 @@ class HubModel(Feature):
             args.use_checkpoint_args = False
         else:
             model.describe_to(command)
-        choose_defaults(command, model.positions)
+        choose_defaults(command, with_defaults(model.values))
+
+    def adapt(self) -> None:
+        command = self.command
+        if command.loads_weights and command.opens_files:
+            # The saved config names the model, and not its sizes or this machine's cache.
+            command.resolved = [each for each in command.resolved if each.source != CHECKPOINT]
+
+    def problems(self) -> Iterable[str]:
+        fit_to_a_short_run(self.command)
+        return ()
+
+    def for_export(self, export: Export) -> None:
+        """The balancing coefficient goes back as it came, if the run had it in our units."""
+        from megatron_ext.convert.hf_config import read_config
+        from megatron_ext.convert.origin import Origin
+
+        model = export.model
+        if getattr(model, "hf_model", None) and model.num_experts:
+            source = with_defaults(read_config(Origin.of(model).config))
+            if model.moe_aux_loss_coeff == balancing_coefficient(source):
+                model.moe_aux_loss_coeff = source.moe_aux_loss_coeff
 
     def fit(self, machine: Machine) -> None:
         args = self.args
@@ -104,6 +132,7 @@ class FinalExport(Feature):
     name = "the final export"
     options = FinalExportOptions
     switch = "export_hf"
+    is_done = False
 
     def problems(self) -> Iterator[str]:
         args = self.args
@@ -123,6 +152,13 @@ class FinalExport(Feature):
         from megatron_ext.convert.origin import Origin
 
         target = self.args.export_hf
+        resumed = inputs.checkpoint and inputs.checkpoint.resumed_step
+        steps = inputs.configs.final.train.train_iters
+        has_ended = resumed and steps and (step_of(resumed) or 0) >= steps
+        if has_ended and Path(target, "config.json").exists():  # As when a job is queued again.
+            self.command.notices.append(f"the run has ended, and {target} is left as it is.")
+            self.is_done = True
+            return
         require_unused(Path(target))
         if reason := unwritable(os.path.dirname(os.path.abspath(target))):
             yield f"{self.command.spell('export_hf')}: {reason}."
@@ -133,6 +169,6 @@ class FinalExport(Feature):
         from megatron_ext.convert.exporting import export_command
 
         args = self.args
-        if args.rank == 0:
+        if args.rank == 0 and not self.is_done:
             paths = [os.path.abspath(each) for each in (args.save, args.export_hf)]
             export_command([*paths, "--dtype", args.export_dtype])

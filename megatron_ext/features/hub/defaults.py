@@ -2,12 +2,17 @@
 
 import math
 import shlex
+from argparse import Namespace
 from contextlib import suppress
 from typing import Any
 
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.lengths import batch_unit, sample_length
+from megatron_ext.checkpoints.architecture import normalized
+from megatron_ext.checkpoints.stored_args import read_stored_args
 from megatron_ext.errors import UsageError
+from megatron_ext.rules.upstream import as_usage_error
+from megatron_ext.rules.values import check_ranges
 from megatron_ext.toolkit.adapters import freezes_base
 from megatron_ext.training.pretraining import Pretraining
 
@@ -15,6 +20,7 @@ _SOURCE = "--hf-model's default"
 _LONGEST_SAMPLE = 2048
 _USUAL_BATCH = 8
 _FEWEST_STEPS = 32  # In an epoch, as far as the data allow.
+_TOO_FEW_STEPS = 10
 _LENGTH_UNIT = 64
 # A default is left out if any of these says the same in another way.
 _RIVALS = {
@@ -27,11 +33,14 @@ _RIVALS = {
 }
 
 
-def choose_defaults(command: Command, positions: int) -> None:
+def choose_defaults(command: Command, source: Namespace) -> None:
+    """`source` has the model's own arguments."""
     if not isinstance(command.task, Pretraining):  # Another task has its own.
         return
     args = command.args
-    length, batch = _batch_shape(command, command.task, positions)
+    check_ranges(command)
+    shape = _shape_of_resumed_run(command)
+    length, batch = shape or _batch_shape(command, command.task, source.max_position_embeddings)
     validates = args.split or args.valid_data_path or args.per_split_data_args_path
     defaults: dict[str, Any] = {
         "seq_length": length,
@@ -42,6 +51,7 @@ def choose_defaults(command: Command, positions: int) -> None:
         "lr_decay_style": "cosine",
         "lr_warmup_fraction": 0.03,
         "weight_decay": 0.0,
+        "moe_aux_loss_coeff": balancing_coefficient(source),
         "split": "100,0,0",
         "eval_iters": 10 if validates else 0,
         "eval_interval": 100,
@@ -59,18 +69,57 @@ def choose_defaults(command: Command, positions: int) -> None:
         command.notices.append(f"--hf-model sets {shlex.join(command.words_for(chosen))}")
 
 
+def balancing_coefficient(source: Namespace) -> float | None:
+    """transformers pools its layers and counts each of a token's experts. Megatron does neither."""
+    layers = sum(normalized(source).moe_layer_freq)
+    if not (layers and source.moe_aux_loss_coeff):
+        return None
+    return source.moe_aux_loss_coeff * source.moe_router_topk / layers
+
+
+def fit_to_a_short_run(command: Command) -> None:
+    """Once its length is known. A warm-up's first step has a rate of 0."""
+    args = command.args
+    steps = args.train_iters
+    if not steps or args.skip_train:
+        return
+    warm_up = command.settings.get("lr_warmup_fraction")
+    if warm_up and warm_up.source == _SOURCE and steps * args.lr_warmup_fraction < 1:
+        command.drop("lr_warmup_fraction")
+        command.resolved.remove(warm_up)
+        command.notices.append("so short a run goes without the warm-up.")
+    if steps < _TOO_FEW_STEPS and args.train_epochs:
+        command.notices.append(
+            f"WARNING: the data make only {steps} steps, which will teach the model little. Lower "
+            "--global-batch-size or --seq-length, or raise --train-epochs."
+        )
+
+
+def _shape_of_resumed_run(command: Command) -> tuple[int, int] | None:
+    """On another number of ranks, the same rules would pack the data otherwise."""
+    args = command.args
+    for dest in ("save", "load") if args.auto_resume else ("load",):
+        if getattr(args, dest) and command.opens_files:
+            with as_usage_error(command):
+                _, stored = read_stored_args(args, dest)
+            if stored is not None:
+                return stored.seq_length, stored.global_batch_size
+    return None
+
+
 def _batch_shape(command: Command, task: Pretraining, positions: int) -> tuple[int, int]:
     """A sample's length, and the samples in a step. A small file would all go into one step."""
+    args = command.args
     is_typed = command.user_wrote("seq_length") or command.user_wrote("encoder_seq_length")
-    length = sample_length(command.args) if is_typed else min(positions, _LONGEST_SAMPLE)
-    unit = batch_unit(command.args)
-    micro_batches = math.ceil(_USUAL_BATCH / unit)
+    length = sample_length(args) if is_typed else min(positions, _LONGEST_SAMPLE)
+    unit = args.global_batch_size or batch_unit(args)
+    units = math.ceil(_USUAL_BATCH / unit)
     sizes = None
     with suppress(UsageError):  # The task reports that itself.
         sizes = task.example_sizes() if command.opens_files else None
     if sizes and length > 0:
         longest, tokens = sizes
         per_sample = tokens // (_FEWEST_STEPS * unit)
-        micro_batches = max(1, min(micro_batches, per_sample // length))
-        length = min(length, _LENGTH_UNIT * math.ceil(max(longest, per_sample) / _LENGTH_UNIT))
-    return length, unit * micro_batches
+        units = max(1, min(units, per_sample // length))
+        length = min(length, _LENGTH_UNIT * math.ceil(max(1, longest, per_sample) / _LENGTH_UNIT))
+    return length, unit * units

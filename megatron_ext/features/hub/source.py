@@ -15,6 +15,7 @@ from megatron_ext.convert.origin import Origin, source_name
 from megatron_ext.errors import print_notices
 from megatron_ext.files.cache import cache_root, digest, file_identity, made_once
 
+_TOKENIZER = ("tokenizer_type", "tokenizer_model", "vocab_size")
 _VERSION = 1
 """Of the conversion. It is part of a folder's name."""
 
@@ -30,7 +31,6 @@ class Source:
         self.files = small_files(name, revision)
         self.config = load_json(self.files / "config.json")
         self.values = read_config(self.config)
-        self.positions: int = self.values["max_position_embeddings"]
         is_local = Path(name).is_dir()
         self.commit = None if is_local else self.files.name
         files = sorted(filter(Path.is_file, self.files.iterdir())) if is_local else []
@@ -54,9 +54,13 @@ class Source:
         stored.hf_source = source_name(self.name)
         dests = [*self.values, *architecture.roles(), "padded_vocab_size", "hf_origin", "hf_source"]
         values = {dest: getattr(stored, dest) for dest in dests if hasattr(stored, dest)}
-        if tokenizer_files.has_tokenizer(self.files) and not command.given("tokenizer_type"):
-            values |= {"tokenizer_type": "HuggingFaceTokenizer", "vocab_size": None}
-            values["tokenizer_model"] = str(self.files.absolute())
+        has_tokenizer = tokenizer_files.has_tokenizer(self.files)
+        if has_tokenizer:
+            stored.tokenizer_type = "HuggingFaceTokenizer"
+            stored.tokenizer_model = str(self.files.absolute())
+            stored.vocab_size = None
+        if has_tokenizer and command.args.tokenizer_type != "NullTokenizer":
+            values |= {dest: getattr(stored, dest) for dest in _TOKENIZER}
         else:
             values["tokenizer_type"] = "NullTokenizer"
         for dest, value in values.items():

@@ -73,7 +73,7 @@ class PTuning(AdapterFeature, Task):
     def set_defaults(self) -> None:
         if not self.is_chosen():
             return
-        if not (self.args.load or self.args.pretrained_checkpoint):
+        if not (self.args.load or self.args.pretrained_checkpoint or self.args.hf_model):
             # At once, since nearly every other flag would come from there.
             raise UsageError(
                 *self.command.problems, *self._missing(), "missing --load, the GPT to start from."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -65,6 +66,12 @@ class SFT(Pretraining):
         if self.is_chosen():
             self.command.override("sft", True, "--task")
 
+    def restore(self, stored: Namespace) -> None:
+        """A later stage of training still ends its turns as this one taught."""
+        super().restore(stored)
+        if hasattr(stored, "turn_end_tokens"):
+            self.args.turn_end_tokens = stored.turn_end_tokens
+
     def adapt(self) -> None:
         if not self.args.ddp_average_in_collective:
             # Micro-batches differ in the size of their answers.
@@ -117,11 +124,15 @@ class SFT(Pretraining):
 
     def example_sizes(self) -> tuple[int, int] | None:
         whole, per_split = given_blends(self.command)
-        blend = whole or (per_split and per_split[0])
-        if not (blend and self.command.reads_data):
+        blends = [whole] if whole else per_split or [None]
+        if not (blends[0] and self.command.reads_data):
             return None
-        files = [file for path in blend[0] for file in self.reader.open(path)]
-        return max(file.longest for file in files), sum(file.tokens for file in files)
+        by_split = [
+            [file for path in blend[0] for file in self.reader.open(path)]
+            for blend in filter(None, blends)
+        ]
+        longest = max(file.longest for files in by_split for file in files)
+        return longest, sum(file.tokens for file in by_split[0])
 
     def datasets(self, run: Run, counts: Any, vp_stage: int | None) -> Any:
         if self.args.mock_data:

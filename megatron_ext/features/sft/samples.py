@@ -67,7 +67,6 @@ def read_samples(command: Command, reader: ConversationReader) -> list[PackedSam
     whole, per_split = given_blends(command)
     given = [whole] * len(blends.SPLITS) if whole else per_split or [None] * len(blends.SPLITS)
     spans = blends.split_spans(args.split or "1") if whole else [(0.0, 1.0)] * len(given)
-    open_files = functools.cache(reader.open)
     samples = []
     notices: list[str] = []
     for split, blend, span in zip(blends.SPLITS, given, spans, strict=True):
@@ -75,7 +74,7 @@ def read_samples(command: Command, reader: ConversationReader) -> list[PackedSam
         if split != "training":  # A loss on repeated rows says nothing more.
             weights = None
         sources = [
-            Source(path, open_files(path), span or (0, 0), weight)
+            Source(path, reader.open(path), span or (0, 0), weight)
             for path, weight in zip(paths, weights or itertools.repeat(None), strict=False)
         ]
         notices += [note for source in sources for file in source.files for note in file.notes()]

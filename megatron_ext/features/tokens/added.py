@@ -45,27 +45,39 @@ class AddedTokens(Feature):
         return bool(args.load or args.pretrained_checkpoint) and not has_fsdp
 
     def open_files(self, inputs: Inputs) -> Iterable[str]:
-        args, loaded, tokens = self.args, inputs.checkpoint, inputs.tokenizer.vocab_size
-        if loaded is None or loaded.args is None or self.command.user_wrote("padded_vocab_size"):
+        loaded, tokenizer = inputs.checkpoint, inputs.tokenizer
+        if loaded is None or loaded.args is None or not loaded.vocabulary_rows:
             return ()
-        if not loaded.vocabulary_rows or tokens <= loaded.vocabulary_rows:
+        is_typed = self.command.user_wrote("padded_vocab_size")
+        if loaded.base and loaded.args.padded_vocab_size >= tokenizer.vocab_size:
+            if tokenizer.vocab_size > loaded.vocabulary_rows and not is_typed:
+                # Its base grew as it was loaded, and so it does again.
+                self.command.override("padded_vocab_size", loaded.args.padded_vocab_size, self.name)
+                self.command.inherit("extra_vocab_size", loaded.args.extra_vocab_size)
             return ()
-        if loaded.base and loaded.args.padded_vocab_size >= tokens:  # Its base grew as it loaded.
-            self.command.override("padded_vocab_size", loaded.args.padded_vocab_size, self.name)
-        elif loaded.weights_only and not args.skip_train and _extends(inputs.tokenizer, loaded):
+        is_named = any(map(self.command.user_wrote, ("tokenizer_model", "vocab_file")))
+        starts = loaded.weights_only and not self.args.skip_train
+        if starts and is_named and (added := _added_tokens(tokenizer, loaded)):
+            self._make_room(added, tokenizer.vocab_size, loaded.vocabulary_rows, is_typed)
+        return ()
+
+    def _make_room(self, added: int, tokens: int, old_rows: int, has_typed_rows: bool) -> None:
+        command, args = self.command, self.args
+        # They take the source model's spare rows first, as in transformers.
+        command.inherit("extra_vocab_size", max(0, args.extra_vocab_size - added))
+        if tokens > old_rows and not has_typed_rows:
             multiple = math.lcm(8, args.tensor_model_parallel_size)
             rows = math.ceil(tokens / multiple) * multiple
-            self.command.override("padded_vocab_size", rows, self.name)
-            self.command.notices.append(
-                f"the tokenizer has added tokens, so the embedding grows from "
-                f"{loaded.vocabulary_rows} rows to {rows}. The new ones start as the others' mean."
+            command.override("padded_vocab_size", rows, self.name)
+            command.notices.append(
+                f"the tokenizer has {added} added tokens, so the embedding grows from {old_rows} "
+                f"rows to {rows}. The new ones start as the others' mean."
             )
-            if freezes_base(self.command) and not self._trains_a_table():
-                self.command.notices.append(
-                    "WARNING: the embedding and the head are frozen, so the added tokens cannot be "
-                    "learnt. See docs/lora.md."
-                )
-        return ()
+        if freezes_base(command) and not self._trains_a_table():
+            command.notices.append(
+                f"WARNING: the embedding and the head are frozen, so the {added} added tokens "
+                "cannot be learnt. See docs/lora.md."
+            )
 
     def _trains_a_table(self) -> bool:
         tables = ("embedding.word_embeddings.weight", "output_layer.weight")
@@ -90,8 +102,8 @@ class AddedTokens(Feature):
             export.weights = _Grown(export.weights, export.model.padded_vocab_size)
 
 
-def _extends(tokenizer: Tokenizer, loaded: Checkpoint) -> bool:
-    """Whether the old ids mean what they did. Another tokenizer altogether stays an error."""
+def _added_tokens(tokenizer: Tokenizer, loaded: Checkpoint) -> int:
+    """0 unless the old ids mean what they did. Another tokenizer altogether stays an error."""
     assert loaded.args is not None
     stored = Namespace(
         **vars(loaded.args) | tokenizer_paths(loaded.args, str(loaded.folder.parent))
@@ -99,9 +111,11 @@ def _extends(tokenizer: Tokenizer, loaded: Checkpoint) -> bool:
     stored.trust_remote_code = False
     with suppress(UsageError):
         old = build_tokenizer(tokenizer_config_from_args(stored))
+        added = tokenizer.vocab_size - old.vocab_size
         last = old.vocab_size - 1
-        return old.reads_text and old.fingerprint(last) == tokenizer.fingerprint(last)
-    return False
+        if added > 0 and old.reads_text and old.fingerprint(last) == tokenizer.fingerprint(last):
+            return added
+    return 0
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """The router's losses keep their weight, whatever the prompts, the padding and the layout."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from tests.harness.runs import train
 from tests.harness.tuning import TUNING, tune
 
 PAIRS = [("a long question?", "a"), ("q", "bb"), ("another one, longer still", "c"), ("qq", "dddd")]
-ONE_STEP = "--train-iters 1 --clip-grad 0 --moe-aux-loss-coeff 0.5 --moe-z-loss-coeff 0.1"
+ONE_STEP = "--train-iters 1 --clip-grad 0 --moe-z-loss-coeff 0.1"
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,8 @@ def pairs(tmp_path_factory):
 
 def test_the_routers_gradient_is_that_of_transformers(pairs, tmp_path):
     source = save_model("qwen3-moe-mixed", tmp_path / "source")  # One of its layers has experts.
+    config = json.loads((source / "config.json").read_text()) | {"router_aux_loss_coef": 0.5}
+    (source / "config.json").write_text(json.dumps(config))
     tokenizer = save_tokenizer(source)
     tokenizer.pad_token = "<eos>"
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
@@ -42,18 +46,20 @@ def test_the_routers_gradient_is_that_of_transformers(pairs, tmp_path):
     ]
     routed = result.router_logits[0][batch.attention_mask.flatten() == 1]
     z_loss = routed.logsumexp(dim=1).square().mean()
-    (torch.cat(losses).mean() + 0.5 * result.aux_loss / 2 + 0.1 * z_loss).backward()  # Top-2.
+    (torch.cat(losses).mean() + 0.5 * result.aux_loss + 0.1 * z_loss).backward()
     expected = model.model.layers[0].mlp.gate.weight.grad.numpy()
 
     flags = f"--hf-model {source} {pairs} {UNPADDED}"
-    for layout in ("--global-batch-size 2", "--no-sft-packing --micro-batch-size 4"):
+    saving = f"--save {tmp_path}/run --export-hf {tmp_path}/out"
+    for layout in (f"--global-batch-size 2 {saving}", "--no-sft-packing --micro-batch-size 4"):
         record = train(flags, layout, base=TUNING.replace("--use-checkpoint-args", ""))
         ours = record.gradients["0.decoder.layers.0.mlp.router.weight"]
         assert np.abs(ours - expected).max() < 1e-4 * np.abs(expected).max()
+    assert json.loads((tmp_path / "out/config.json").read_text())["router_aux_loss_coef"] == 0.5
 
 
 def routers_gradients(base, *flags):
-    gradients = tune(base, "--no-sft-packing --micro-batch-size 2", *flags).gradients
+    gradients = tune(base, "--no-sft-packing --moe-aux-loss-coeff 0.5", *flags).gradients
     return [each for name, each in gradients.items() if "router" in name]
 
 
