@@ -27,9 +27,18 @@ def llama(tmp_path):
 
 def test_all_config_values_without_a_counterpart_are_named(llama, refusal):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}
-    edit_config(llama, hidden_act="relu", rope_parameters=rope, mlp_bias=True, made_by="me")
+    edit_config(llama, hidden_act="relu", rope_parameters=rope, mlp_bias=True)
+    edit_config(llama, attention_chunk_size=4)  # Llama's config lacks it, but its masks read it.
     message = refusal(["import-hf", llama, llama / "out"])
-    assert all(word in message for word in ("hidden_act", "dynamic", "mlp_bias", "made_by"))
+    assert all(word in message for word in ("hidden_act", "dynamic", "mlp_bias", "chunk_size"))
+
+
+def test_a_key_that_transformers_never_reads_gets_a_note(llama, refusal, capsys):
+    edit_config(llama, made_by="me")
+    main(["import-hf", str(llama), f"{llama}/in"])
+    assert "never reads, and nor do we: made_by" in capsys.readouterr().err
+    edit_config(llama, auto_map={"AutoModel": "own.Model"})  # Its own code may read any key.
+    assert "made_by" in refusal(["import-hf", llama, llama / "out"])
 
 
 @pytest.mark.parametrize(
