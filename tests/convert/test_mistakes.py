@@ -99,8 +99,8 @@ def test_json_prompts_are_recognized_with_a_space_after_the_brace(tmp_path):
 
 
 def test_a_harmless_key_can_be_waved_through(llama):
-    edit_config(llama, made_by="me")
-    main(["import-hf", str(llama), f"{llama}/out", "--ignore-config-keys", "made_by"])
+    edit_config(llama, attention_chunk_size=4)
+    main(["import-hf", str(llama), f"{llama}/out", "--ignore-config-keys", "attention_chunk_size"])
 
 
 def test_all_tensors_without_a_counterpart_are_named(llama, refusal):
