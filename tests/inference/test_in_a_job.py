@@ -14,6 +14,7 @@ from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.training.pretraining import Pretraining
+from tests.harness.ranks import dist_url
 from tests.harness.runs import DROPOUT, LLAMA, attempt, train
 
 TOKENS = torch.arange(5, 37)[None]
@@ -115,7 +116,8 @@ def test_on_transformer_engine_it_generates_without_a_cache(other, corpus, te_ra
 
 def continuation_with_own_rounding(folder):
     """Each rank's states differ, as those of GPUs that add their experts' outputs atomically."""
-    with open_checkpoint(folder, "--expert-model-parallel-size", "2") as model:
+    flags = f"--expert-model-parallel-size 2 --dist-url {dist_url()}"
+    with open_checkpoint(folder, *flags.split()) as model:
         random = torch.Generator().manual_seed(torch.distributed.get_rank())
         model.gpt.decoder.register_forward_hook(
             lambda *call: call[2] + torch.randn(call[2].shape, generator=random)
