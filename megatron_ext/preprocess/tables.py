@@ -85,9 +85,9 @@ def _as_object(value: Any) -> Any:
 def csv_rows(path: Path, text: TextIO, columns: Collection[str], limit: int) -> Records:
     """The header is the first line that names one of `columns`, in any letter case."""
     csv.field_size_limit(limit)
-    header_line, delimiter, is_spaced, names = _header(path, text, columns)
+    names_line, delimiter, is_spaced, names = _header(path, text, columns)
     reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
-    line = header_line + 1
+    line = names_line + 1
     try:
         for cells in reader:
             if len(cells) == len(names) or not any(cells[len(names) :]):
@@ -96,7 +96,7 @@ def csv_rows(path: Path, text: TextIO, columns: Collection[str], limit: int) -> 
                 record = InvalidRecord(f"it has {len(cells)} cells, and the header {len(names)}.")
             if any(map(str.strip, cells)):
                 yield line, record, sum(map(len, cells))
-            line = header_line + reader.line_num + 1
+            line = names_line + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"{path}, line {line}: not CSV ({error}). Check its quotes.") from error
 

@@ -125,8 +125,9 @@ def test_bad_bytes_in_a_wide_encoding(encoding, bad, flags, clean, tmp_path, ref
         ("a.bz2", lambda: bz2.compress(JSONL.encode(), 5), "is a bzip2 file"),
         ("a.jsonl", lambda: b"\n\n", "no text"),
         ("a.txt", JSONL.encode, "--input-format jsonl"),
-        ("a.csv", lambda: b"id,text\n1,a\n", "is a table"),
-        ("array", lambda: json.dumps([{"text": "a"}], indent=1).encode(), "one object on each"),
+        ("a.csv", lambda: b"id,words\n1,a\n", "no header with one of the columns text"),
+        ("a.arrow", lambda: b"ARROW1", "is a table"),
+        ("array", lambda: json.dumps([{"text": "a"}], indent=1)[:-1].encode(), "not a whole JSON"),
         ("a.bin", lambda: bytes([7, 0, 0, 0] * 50), "not plain text"),
     ],
 )
