@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,6 +169,8 @@ def test_ctrl_c_while_a_command_starts(name, monkeypatch, capsys):
             raise ImportError("an extension failed to load") from interrupt
 
     monkeypatch.setattr(cli, "load_megatron_for", interrupted_import)
+    # Some commands start without Megatron, and import only their own module.
+    monkeypatch.setattr(cli, "importlib", SimpleNamespace(import_module=interrupted_import))
     with pytest.raises(SystemExit) as stop:
         cli.main([name])
     assert stop.value.code == 130 and capsys.readouterr().err == "interrupted.\n"
