@@ -3,14 +3,29 @@
 import gc
 import importlib
 import multiprocessing
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
+
+import psutil
 
 from megatron_ext.toolkit.local_ranks import kill_ranks
 
 _SPAWN = multiprocessing.get_context("spawn")
 # A first run would import these, in every worker.
 _IMPORTED_LATE = ("megatron_ext.training.run", "torch._dynamo", "megatron.core.tokenizers.text")
+
+
+def _kill(processes):
+    """With what they have started. Upstream's teacher leaves a manager that would wait for ever."""
+    descendants = []
+    for process in (each for each in processes if each.is_alive()):
+        with suppress(psutil.Error):
+            descendants += psutil.Process(process.pid).children(recursive=True)
+    kill_ranks(processes)
+    for descendant in descendants:
+        with suppress(psutil.Error):
+            descendant.kill()
 
 
 def _load(set_up):
@@ -44,7 +59,7 @@ class Spawner:
         self._processes.append(process)
 
     def stop(self):
-        kill_ranks(self._processes)
+        _kill(self._processes)
         self._processes = []
 
     close = stop
@@ -83,7 +98,7 @@ class Forker:
     def close(self):
         self.stop()
         if self._parent is not None:
-            kill_ranks([self._parent])
+            _kill([self._parent])
             self._parent = None
 
 
@@ -101,8 +116,8 @@ def _fork_on_order(serve, orders, set_up):
                     worker.start()
                 workers.append(worker)
             else:
-                kill_ranks(workers)
+                _kill(workers)
                 workers = []
                 orders.send("stopped")
     finally:
-        kill_ranks(workers)  # The tests' own process has died.
+        _kill(workers)  # The tests' own process has died.

@@ -73,7 +73,8 @@ class PTuning(AdapterFeature, Task):
     def set_defaults(self) -> None:
         if not self.is_chosen():
             return
-        if not (self.args.load or self.args.pretrained_checkpoint or self.args.hf_model):
+        starts = ("load", "pretrained_checkpoint", "hf_model")
+        if not any(getattr(self.args, dest, None) for dest in starts):
             # At once, since nearly every other flag would come from there.
             raise UsageError(
                 *self.command.problems, *self._missing(), "missing --load, the GPT to start from."
