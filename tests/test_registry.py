@@ -83,6 +83,7 @@ def test_a_fork_is_rehearsed(data):
     assert not [each for each in report.untried if "spec" in each or "rmsprop" in each]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_alone_imports_nothing_and_names_what_it_needs(corpus, tmp_path, refusal):
     train(f"{PLUGIN} --spec my_fork layer --data-path {corpus} --save {tmp_path}/a --train-iters 1")
     train(f"{PLUGIN} --embedding-scale 2 --data-path {corpus} --save {tmp_path}/b --train-iters 1")

@@ -56,6 +56,7 @@ def test_every_upstream_flag_parses_as_upstream_parses_it(spelling):
 @given(
     st.lists(st.tuples(st.from_regex(r"--[a-z]{1,5}", fullmatch=True), st.text(), st.booleans()))
 )
+@pytest.mark.slow
 def test_splitting_loses_no_value(flags):
     flags = [(flag, value, attached or value.startswith("--")) for flag, value, attached in flags]
     words = [w for f, v, attached in flags for w in ([f"{f}={v}"] if attached else [f, v])]

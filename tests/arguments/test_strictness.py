@@ -38,6 +38,7 @@ REASONS = {
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_each_refusal_of_what_upstream_accepts_has_a_reason(seed):
     draw = random.Random(seed)
     for _ in range(6):

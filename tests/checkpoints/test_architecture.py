@@ -88,6 +88,7 @@ def test_megatron_reads_the_run_config_of_our_kernels(saved):
     assert model.extra_checkpoint_metadata["megatron_ext"]["kernels"]["fused_attention"]
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_steps_folder(saved, corpus):
     flags = f"{MODEL} {' '.join(UNUSUAL.values())} --data-path {corpus} --finetune --train-iters 1"
     by_run, by_step = (train(flags, f"--load {path}") for path in (saved, saved / "iter_0000001"))

@@ -179,6 +179,7 @@ def test_retention_deletes_only_this_runs_own(whole, flags, tmp_path):
     assert list(steps_in(tmp_path)) == [0, 2, 4, 6] and any(tmp_path.glob("replaced_iter_0000001*"))
 
 
+@pytest.mark.slow
 def test_patience_lasts_through_a_restart(flags, tmp_path):
     patient = f"{flags} --eval-interval 1 --patience 2 --validation-metric accuracy"
     patient += f" --save {tmp_path} --auto-resume"
@@ -189,6 +190,7 @@ def test_patience_lasts_through_a_restart(flags, tmp_path):
     assert train(patient, callbacks=scores).losses == []
 
 
+@pytest.mark.slow
 def test_a_save_before_the_first_update_resumes(flags, tmp_path):
     flags += " --fp16 --train-iters 3 --eval-iters 0 --num-layers 1"
     resumed = f"{flags} --save {tmp_path} --auto-resume".split()
@@ -248,6 +250,7 @@ def test_epochs_set_the_length(tmp_path):
     assert len(record.losses) == int(2.5 * tokens / 32 / 8) > 3
 
 
+@pytest.mark.slow
 def test_the_record_and_its_plot(whole, copy, tmp_path, refusal):
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"event": "train", "st')
@@ -277,6 +280,7 @@ def test_another_layout_goes_on_or_says_what_is_lost(corpus, tmp_path, ranks, re
     assert "random state cannot be kept" in notices and "--seed was 1234 and is 5" in notices
 
 
+@pytest.mark.slow
 def test_the_torch_format_loads_but_never_with_weights_missing(flags, tmp_path, refusal):
     flags += " --ckpt-format torch"
     losses = train(flags, f"--save {tmp_path}").losses

@@ -61,6 +61,7 @@ def test_no_file_names_the_gpu(flags, corpus, tmp_path):
     assert files_that_name_it(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_names_one_opens_without_it(corpus, tmp_path, monkeypatch, capsys):
     """As Megatron's own do, and those of earlier releases."""
     flags, run = f"{LLAMA} {FP16} --data-path {corpus} --train-iters 3", tmp_path / "run"

@@ -109,6 +109,7 @@ def numbered(tmp_path_factory):
 @given(st.lists(st.floats(1e-4, 1), min_size=2, max_size=12), st.integers(1, 120))
 @example([0.999, 0.001], 40)
 @example([0.989] + [0.001] * 11, 40)
+@pytest.mark.slow
 def test_any_weights_sample_safely_and_in_upstreams_order(numbered, weights, samples):
     with tempfile.TemporaryDirectory() as cache:
         config = config_of(numbered[: len(weights)], weights, path_to_cache=cache)

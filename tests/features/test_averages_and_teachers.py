@@ -61,6 +61,7 @@ def test_the_average_is_used_when_asked_for(more, imported, corpus, tmp_path, re
     assert "has no average" in refusal(f"generate --load {base} --prompt a --use-ema")
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_from_an_average(imported, corpus, tmp_path, refusal):
     data = f"--data-path {corpus}"
     tune(imported("gpt2")[1], data, f"--ema-decay 0.5 --save {tmp_path}/a")

@@ -74,6 +74,7 @@ def test_attention_is_that_of_fp32(dtype):
 
 
 @pytest.mark.parametrize("model", [LLAMA, DEEPSEEK, "--transformer-impl local"], ids=range(3))
+@pytest.mark.slow
 def test_a_run_without_the_instructions_says_so_and_trains_alike(
     model, corpus, monkeypatch, capsys
 ):

@@ -73,6 +73,7 @@ def test_what_upstreams_hybrid_ignores_gets_a_note(flag):
     assert f"{flag} has no effect" in " ".join(findings.notices)
 
 
+@pytest.mark.slow
 def test_a_gpts_checkpoint_is_held_against_the_pattern(corpus, tmp_path, capfd):
     flags = f"{LLAMA} --data-path {corpus} --train-iters 2"
     train(flags, f"--num-layers 2 --save {tmp_path}")

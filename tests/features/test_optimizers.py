@@ -17,6 +17,7 @@ def orthogonalized(matrix):
     return left * values @ right
 
 
+@pytest.mark.slow
 def test_two_updates(corpus):
     flags = f"""
         {MUON} --data-path {corpus} --muon-coefficient-type simple --muon-no-split-qkv

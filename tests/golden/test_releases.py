@@ -92,6 +92,7 @@ def test_an_average_goes_on_as_an_unbroken_one(files, ranks, capsys):
     assert resumed == pytest.approx(unbroken, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_models_evaluate_and_classify_as_they_did(files, expected, capsys):
     evaluate = f"evaluate --json --data-path {runs.CORPUS} --max-tokens 64 --seq-length 16 --load"
     moved = {

@@ -179,6 +179,7 @@ def test_a_tasks_fields_reach_each_rank_as_its_labels_do(kind, corpus, ranks):
     assert ranks.run(2, fields_fit, flags) == [[True] * 4] * 2
 
 
+@pytest.mark.slow
 def test_a_model_with_another_tokenizer_is_refused(other, corpus):
     refused = attempt(with_second_model, f"--data-path {corpus} --vocab-size 300", other[0])
     assert "has another tokenizer than this run" in refused

@@ -53,6 +53,7 @@ def failure(script, typed=""):
     return str(error.value)
 
 
+@pytest.mark.slow
 def test_a_whole_batch_script_is_checked_planned_and_rehearsed(folder, capsys, refusal):
     (folder / "work dir").mkdir()
     (folder / "work dir" / "site.yaml").write_text("extends: tiny\nseed: ${oc.env:SEED}\n")

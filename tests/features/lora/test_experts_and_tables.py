@@ -59,6 +59,7 @@ class NamesSource(Callback):
         ),
     ],
 )
+@pytest.mark.slow
 def test_pefts_logits_and_gradients(case, settings, imported, corpus, tmp_path):
     source, base = imported(case)
     config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings)
@@ -85,6 +86,7 @@ def test_pefts_logits_and_gradients(case, settings, imported, corpus, tmp_path):
     ],
     ids=["deepseek", "mixtral", "gpt2"],
 )
+@pytest.mark.slow
 def test_every_way_out_gives_our_logits(case, flags, imported, corpus, tmp_path, capsys):
     source, base = imported(case)
     data = f"--data-path {corpus} --train-iters 2"
@@ -104,6 +106,7 @@ def test_every_way_out_gives_our_logits(case, flags, imported, corpus, tmp_path,
     assert (back.first_logits - ours.last_logits).abs().max() < 1e-5
 
 
+@pytest.mark.slow
 def test_an_adapter_names_no_source_that_is_not_its_base(imported, corpus, tmp_path, capsys):
     source, base = imported("llama")
     data = f"--data-path {corpus} --train-iters 1"
@@ -159,6 +162,7 @@ def test_tied_tables_load_on_two_ranks(layout, imported, corpus, ranks, tmp_path
     assert largest_difference(ranks.run(2, tune, base, flags, layout)[1], tune(base, flags)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_is_merged_to_generate(alone, refusal):
     flags, reference, folder = alone
     ours = Witness()

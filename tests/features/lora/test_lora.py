@@ -50,6 +50,7 @@ class Witness(Callback):
     ("case", "targets"),
     [("llama", "q k v o fc1 fc2"), ("llama", "k"), ("gpt2", "q v fc2"), ("gpt2", "v o fc1")],
 )
+@pytest.mark.slow
 def test_peft_and_the_merge_give_our_logits(case, targets, imported, corpus, tmp_path):
     source, base = imported(case)
     flags = f"--data-path {corpus} {LORA} --lora-targets {targets} --save {tmp_path}/run"
@@ -72,6 +73,7 @@ def test_peft_and_the_merge_give_our_logits(case, targets, imported, corpus, tmp
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2"])
+@pytest.mark.slow
 def test_an_adapter_of_pefts_loads(case, imported, corpus, tmp_path):
     source, base = imported(case)
     config = peft.LoraConfig(
@@ -101,6 +103,7 @@ def test_two_ranks_match_one(layout, imported, corpus, ranks, tmp_path):
         assert (model.logits(TOKENS) - alone.last_logits).abs().max() < 1e-2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_follows_its_base(imported, corpus, tmp_path, refusal):
     base = shutil.copytree(imported("gpt2")[1], tmp_path / "base")
     flags = f"--data-path {corpus} {LORA} --lora-dropout 0.2"

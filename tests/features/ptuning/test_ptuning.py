@@ -134,6 +134,7 @@ def ptune(flags):
 
 
 @pytest.mark.parametrize("case", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_scores_are_transformers_likelihoods_of_the_words(case, imported, task, tmp_path):
     source, base = imported(case)
     template = "--template @{text}@@is --pseudo-token @"
@@ -195,6 +196,7 @@ def test_the_recipe_on_two_ranks(imported, tmp_path, ranks):
 
 
 @pytest.mark.parametrize(("layers", "dropout"), [(3, 0), (1, 0.5)])
+@pytest.mark.slow
 def test_limits_on_rows_and_the_shape_of_the_encoder(layers, dropout, imported, tmp_path):
     """All rows are alike and nothing is learnt, so only dropout can change the loss."""
     path = tmp_path / "rows.tsv"
@@ -241,6 +243,7 @@ def test_it_is_checked_planned_and_rehearsed_like_any_task(imported, task, tmp_p
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_its_recipe_and_its_saved_config_name_the_task(imported, task, tmp_path, capsys):
     start = f"--load {imported('gpt2')[1]} --dist-url {dist_url()}"
     main(f"train --config ptune-sentiment {start} {task} --save {tmp_path}/a".split())
@@ -249,6 +252,7 @@ def test_its_recipe_and_its_saved_config_name_the_task(imported, task, tmp_path,
     assert capsys.readouterr().out.count("%): two hours") == 2
 
 
+@pytest.mark.slow
 def test_a_finished_jobs_command_reports_again(imported, task, tmp_path):
     flags = f"{task} --load {imported('gpt2')[1]} --train-iters 2 --no-compile --save {tmp_path}"
     ptune(f"{flags} --auto-resume")

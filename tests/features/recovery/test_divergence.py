@@ -67,6 +67,7 @@ def steps_in(folder):
     return sorted(int(path.name[5:]) for path in folder.glob("iter_*"))
 
 
+@pytest.mark.slow
 def test_a_nan_stops_the_run_and_both_ways_on_give_the_skipping_run(flags, tmp_path):
     train(flags, f"--skip-batches 4 --save {tmp_path}/skipping")
     run = f"{flags} --auto-resume --keep-last-checkpoints 1 --save {tmp_path}"
@@ -105,6 +106,7 @@ def test_a_rollback_gives_the_weights_of_a_run_that_skipped_the_batch(
     assert (record.step, record.back_to, record.skipped) == (step, (step - 1) // 2 * 2, [step])
 
 
+@pytest.mark.slow
 def test_rollbacks_are_counted_across_starts_and_not_by_a_new_run(flags, tmp_path):
     flags += f" --save {tmp_path}"
     for _ in range(2):
@@ -115,6 +117,7 @@ def test_rollbacks_are_counted_across_starts_and_not_by_a_new_run(flags, tmp_pat
     assert len(train(flags).losses) == 8 and rollbacks.read(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_spike_skips_the_steps_before_it_too(flags, tmp_path):
     flags += " --save-interval 4"
     train(flags, f"--skip-batches 6-7 --save {tmp_path}/skipping")
@@ -125,6 +128,7 @@ def test_a_spike_skips_the_steps_before_it_too(flags, tmp_path):
 
 
 @pytest.mark.parametrize("factor", [NAN, float("inf")])
+@pytest.mark.slow
 def test_without_the_check_a_bad_gradient_makes_no_update(factor, flags, tmp_path):
     flags += " --no-check-for-nan-in-loss-and-grad --grad-norm-skip-threshold 100 --train-iters 4"
     assert spoilt(f"{flags} --save-interval 1 --save {tmp_path}", [2, 4], factor, True) == (0, "")
@@ -151,6 +155,7 @@ def test_weights_that_are_not_finite_are_never_saved(flags, tmp_path):
     assert "after step 4 are not finite" in str(stop.value.__cause__) and steps_in(tmp_path) == [2]
 
 
+@pytest.mark.slow
 def test_megatrons_own_reruns_still_end_in_a_checkpoint_that_can_go_on(flags, tmp_path):
     flags += " --hidden-dropout 0 --attention-dropout 0"  # Its last run of the step draws numbers.
     train(flags, f"--skip-batches 4 --save {tmp_path}/skipping")
@@ -214,6 +219,7 @@ def test_a_step_whose_tokens_are_all_masked_is_no_divergence(flags):
     assert len(record.losses) == 3 and record.gradient_norms[1] == 0
 
 
+@pytest.mark.slow
 def test_an_exit_at_a_step_without_an_update_still_saves(flags, tmp_path):
     flags += f" --no-check-for-nan-in-loss-and-grad --exit-interval 4 --save {tmp_path}"
     assert spoilt(flags)[0] == 0 and steps_in(tmp_path) == [2, 4]

@@ -172,6 +172,7 @@ class Rates(Callback):
         ("--use-mup --mup-base-hidden-size 16", [2.5e-4, 5e-4]),
     ],
 )
+@pytest.mark.slow
 def test_a_new_rate_leaves_each_group_its_own(more, rates, flags, tmp_path):
     flags += f" {more} --save {tmp_path} --auto-resume"
     train(flags, "--train-iters 1")
@@ -188,6 +189,7 @@ def test_a_new_rate_on_transformer_engine(te_ranks, flags, tmp_path):
     np.testing.assert_allclose(halved["after"] - halved["before"], update / 2, atol=2e-7)
 
 
+@pytest.mark.slow
 def test_a_script_that_always_overrides_resumes_exactly_after_a_skipped_step(flags, tmp_path):
     flags += f" --lr-decay-style linear --skip-batches 2 {OVERRIDE}"
     train(flags, f"--save {tmp_path}/a --save-interval 3")
@@ -195,6 +197,7 @@ def test_a_script_that_always_overrides_resumes_exactly_after_a_skipped_step(fla
     assert weight_difference(tmp_path / "a/iter_0000005", tmp_path / "b/iter_0000005") == 0
 
 
+@pytest.mark.slow
 def test_a_kept_schedule_is_what_the_next_checkpoint_says(flags, tmp_path):
     flags += f" --save {tmp_path} --auto-resume"
     train(flags, "--train-iters 1")
@@ -226,6 +229,7 @@ def test_a_state_that_does_not_fit_is_refused_and_the_way_out_works(
     assert len(ranks.run(size, train, flags, "--no-load-optim")[-1].losses) == 1
 
 
+@pytest.mark.slow
 def test_notes_say_what_is_reset_or_overruled(flags, tmp_path, capsys):
     train(flags, DROPOUT, f"--train-iters 2 --save {tmp_path} --save-interval 1")
     flags += f" {DROPOUT} --train-iters 2 --no-load-rng"
@@ -235,6 +239,7 @@ def test_notes_say_what_is_reset_or_overruled(flags, tmp_path, capsys):
     assert "--no-load-rng is for the first start only" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_that_is_shuffled_anew_says_so(tmp_path, capsys):
     corpus = write_corpus(tmp_path / "few", documents=60)
     flags = f"{SMALL} --data-path {corpus} --save {tmp_path}/run --auto-resume {OVERRIDE}"
@@ -265,6 +270,7 @@ def blend(corpus):
     return f"--data-path 1 {corpus} 1 {corpus}"
 
 
+@pytest.mark.slow
 def test_a_finished_blend_has_nothing_left_to_do(blend, tmp_path):
     flags = f"{blend} --global-batch-size 4 --train-iters 2 --save {tmp_path} --auto-resume"
     assert consumed_in(flags) == [4, 8]
@@ -279,6 +285,7 @@ def test_a_finished_blend_has_nothing_left_to_do(blend, tmp_path):
         ("--step-batch-size-schedule 0:8 --train-samples 20", [8, 16, 20]),
     ],
 )
+@pytest.mark.slow
 def test_a_ramp_ends_on_its_last_sample(ramp, expected, blend, tmp_path):
     flags = f"{blend} {ramp} --save {tmp_path}"
     assert consumed_in(flags, "--save-interval 2") == expected
@@ -303,6 +310,7 @@ def test_the_rest_of_a_ramp_is_that_of_a_walk(pieces, consumed, total, unit):
     assert (rest.steps, rest.end) == (steps, end)
 
 
+@pytest.mark.slow
 def test_train_samples_are_all_consumed_after_the_batch_has_grown(blend, tmp_path):
     flags = f"{blend} --train-samples 24 --eval-interval 1 --save {tmp_path}"
     consumed_in(flags, "--global-batch-size 2 --save-interval 4")
@@ -310,6 +318,7 @@ def test_train_samples_are_all_consumed_after_the_batch_has_grown(blend, tmp_pat
     assert consumed_in(flags, again) == [16, 24]
 
 
+@pytest.mark.slow
 def test_train_iters_have_samples_after_the_batch_has_shrunk(blend, tmp_path, capsys):
     flags = f"{blend} --train-iters 4 --eval-interval 1 --save {tmp_path}"
     consumed_in(flags, "--global-batch-size 8 --save-interval 2")

@@ -86,6 +86,7 @@ def flip(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 def test_integrity_covers_every_file(flags, tmp_path):
     flags += " --train-iters 2 --verify-integrity --ema-decay 0.5 --patience 9 --eval-interval 1"
     train(flags, f"--save {tmp_path} --save-interval 1")
@@ -111,6 +112,7 @@ def test_a_checkpoint_without_hashes_says_so(flags, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["train_state.pt", "callbacks/Patience.json"])
+@pytest.mark.slow
 def test_a_changed_byte_in_a_small_file_tears_the_step(name, flags, tmp_path, capsys):
     flags += f" --train-iters 2 --patience 9 --eval-interval 1 --save {tmp_path} --save-interval 1"
     whole = train(flags)

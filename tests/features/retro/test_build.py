@@ -67,6 +67,7 @@ def test_no_neighbor_is_from_the_samples_own_document(tmp_path, embedder):
         assert retrieved and not retrieved & {*sample["tokens"][0].tolist(), 18, 19}
 
 
+@pytest.mark.slow
 def test_a_stopped_build_resumes_to_the_same_neighbors(tmp_path, ragged, embedder, monkeypatch):
     expected = stored_neighbors(build(tmp_path / "whole", ragged, embedder, IVF))
     write, written = blocks.write_arrays, []
@@ -90,6 +91,7 @@ def test_ranks_share_a_build(tmp_path, project, ragged, embedder, ranks):
     assert np.array_equal(stored_neighbors(tmp_path), stored_neighbors(project))
 
 
+@pytest.mark.slow
 def test_an_older_script_builds_stage_by_stage(
     tmp_path, project, ragged, embedder, capsys, refusal
 ):

@@ -38,6 +38,7 @@ def logits(model, tokens, neighbors):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "local"])
+@pytest.mark.slow
 def test_the_logits_of_0_15_3(kernels):
     stored = load_file(Path(__file__).with_name("reference_0153.safetensors"))
     weights = {k.removeprefix("param."): v for k, v in stored.items() if k.startswith("param.")}
@@ -51,6 +52,7 @@ def test_the_logits_of_0_15_3(kernels):
     with_model(examine, REFERENCE, f"--transformer-impl {kernels}")
 
 
+@pytest.mark.slow
 def test_nothing_changes_an_earlier_position_than_it_may():
     def examine(model):
         @given(st.integers(0, 2**31), st.integers(4, 32), st.data())
@@ -85,6 +87,7 @@ def test_the_config(layers, expected):
         RetroConfig(**sizes)
 
 
+@pytest.mark.slow
 def test_recomputation_changes_nothing():
     flags = MOCK, "--retro-layers 2 4 --train-iters 2"
     full = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"

@@ -45,6 +45,7 @@ def trained(project, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_baseline_has_the_same_samples(project):
     retro, baseline = samples_of(project), samples_of(project, "")
     assert [s["tokens"].tolist() for s in retro] == [s["tokens"].tolist() for s in baseline]
@@ -75,12 +76,14 @@ def test_two_ranks_match_one(layout, project, trained, ranks):
     assert largest_difference(record, run(project, flags)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_resumes(project, tmp_path):
     whole = run(project, RETRO, f"--save {tmp_path} --save-interval 2")
     rest = run(project, RETRO, f"--load {tmp_path} --ckpt-step 2")
     assert rest.losses == whole.losses[2:]
 
 
+@pytest.mark.slow
 def test_retro_is_fitted_to_a_gpt(project, tmp_path, refusal):
     run(project, f"--save {tmp_path}/gpt --init-method-std 0.3")
     fit = f"{RETRO} --retro-freeze-base --pretrained-checkpoint {tmp_path}/gpt --lr 1e-2"

@@ -91,6 +91,7 @@ def test_two_ranks_match_one(kind, imported, chats, ranks):
     assert largest_difference(record, tune(base, chats)) < 1e-3
 
 
+@pytest.mark.slow
 def test_generated_answers_are_scored(imported, chats, tmp_path):
     rows = [{"prompt": "a", "response": "b c"}, {"prompt": "d", "response": "e f g h"}]
     unlearnt = {"prompt": "i", "response": "j k"}
