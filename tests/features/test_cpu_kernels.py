@@ -102,6 +102,8 @@ def test_large_products_go_to_onednn(is_transposed, vectors, monkeypatch):
     with products.on_onednn():
         assert ("mkldnn::_linear_pointwise" in operand_types(lambda: left @ right)) == gains
         assert "mkldnn::_linear_pointwise" not in operand_types(lambda: left[:8] @ right)
+        uneven = torch.randn(257, 512)  # As an expert's rows are.
+        assert "mkldnn::_linear_pointwise" not in operand_types(lambda: uneven @ right)
         product = left @ right
         product.backward(product.detach())
     exact = left.detach().double() @ right.double()

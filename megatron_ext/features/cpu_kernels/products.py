@@ -37,6 +37,9 @@ _FEW_ROWS = 4
 # oneDNN builds a kernel for each new shape. Below these, that can cost more than it gains.
 _ONEDNN_ROWS = 256
 _ONEDNN_MULTIPLICATIONS = 2**27
+# Rows that are no multiple of this, as an expert's, rarely recur. One product must repay the kernel.
+_USUAL_ROWS = 32
+_ONEDNN_MULTIPLICATIONS_ONCE = 2**30
 
 
 @contextmanager
@@ -115,7 +118,8 @@ def on_onednn() -> AbstractContextManager[None]:
 def _mm_on_onednn(has_avx512: bool, plain: Any, left: Tensor, right: Tensor) -> Tensor:
     if not (left.ndim == right.ndim == 2 and left.dtype == right.dtype == torch.float32):
         return plain(left, right)
-    is_large = len(left) >= _ONEDNN_ROWS and len(left) * right.numel() >= _ONEDNN_MULTIPLICATIONS
+    least = _ONEDNN_MULTIPLICATIONS_ONCE if len(left) % _USUAL_ROWS else _ONEDNN_MULTIPLICATIONS
+    is_large = len(left) >= _ONEDNN_ROWS and len(left) * right.numel() >= least
     # With AVX2 it wins only a forward pass's product. It would have to copy any third layout.
     is_forward = right.mT.is_contiguous()
     gains = is_forward or (has_avx512 and right.is_contiguous())
