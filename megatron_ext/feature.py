@@ -189,6 +189,10 @@ class Task(Feature):
     """Whether --data-path names tokenized corpora, which the core then checks."""
     packs_documents: ClassVar[bool] = False
     """Whether a sample holds several documents, with their `cu_seqlens`."""
+    serves: ClassVar[str] = ""
+    """The dests of Megatron's flags that mean something only under this task."""
+    passes_per_sample: ClassVar[int] = 1
+    """For `plan`: how many sequences' activations a sample keeps."""
 
     @classmethod
     def option_groups(cls) -> list[type[Options]]:

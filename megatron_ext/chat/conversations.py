@@ -78,7 +78,7 @@ class ConversationEncoder:
             return [self._templated(self.template, passage) for passage in found]
         if chat.is_pair:
             prompt, response = (message["content"] for message in chat.messages)
-            return [self._plain(prompt + chat.separator, response)]
+            return [self.plain(prompt + chat.separator, response)]
         raise self.no_template
 
     def _template_names(self, key: str) -> bool:
@@ -100,7 +100,7 @@ class ConversationEncoder:
             is_answer[inside] = True
         return Example(tokens, is_answer)
 
-    def _plain(self, prompt: str, response: str) -> Example:
+    def plain(self, prompt: str, response: str) -> Example:
         tokenizer = self.tokenizer
         if tokenizer.eod is None:
             raise UsageError("an answer needs a token to end it: give --eod-token.")
@@ -108,7 +108,7 @@ class ConversationEncoder:
         if not tokenizer.reads_text:
             joined = f"{prompt} {response}".strip()
         try:
-            asked, both = (self._unended(text) for text in (prompt, joined))
+            asked, both = (self.unended(text) for text in (prompt, joined))
         except ValueError as error:
             raise InvalidRecord(f"a {tokenizer.kind} takes ids, such as 1 2 3.") from error
         start = common_length(asked, both)  # A token across the border is the answer's.
@@ -120,7 +120,7 @@ class ConversationEncoder:
             raise InvalidRecord(f"it has ids outside the {tokenizer.vocab_size} tokens.")
         return Example(tokens, np.arange(len(tokens)) >= start)
 
-    def _unended(self, text: str) -> list[int]:
+    def unended(self, text: str) -> list[int]:
         tokens = list(self.tokenizer.tokenize(text))
         return tokens[:-1] if self.tokenizer.appends_eod() else tokens
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,24 +52,37 @@ class Conversation:
     """What the row holds beyond this, in the words of a note."""
 
 
-def column_map(words: list[str] | None) -> dict[str, str]:
+def column_map(words: list[str] | None, keys: Sequence[str] = COLUMNS) -> dict[str, str]:
     """From the words of --data-columns: by a file's column, ours."""
     pairs = [word.partition("=") for word in words or []]
     for ours, _, theirs in pairs:
-        if ours not in COLUMNS or not theirs:
+        if ours not in keys or not theirs:
             raise UsageError(
                 f"--data-columns takes KEY=COLUMN, as in prompt=question, not {ours}={theirs}. "
-                f"The keys are {', '.join(COLUMNS)}."
+                f"The keys are {', '.join(keys)}."
             )
     return {theirs: ours for ours, _, theirs in pairs}
 
 
-def read_row(row: dict[str, Any], columns: Mapping[str, str] = {}) -> Conversation:
+def renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    """The row under our keys, without its empty cells."""
     if absent := [name for name in columns if name not in row]:
-        raise InvalidRecord(f"--data-columns names {absent[0]!r}, which is not among {_keys(row)}.")
+        raise InvalidRecord(
+            f"--data-columns names {absent[0]!r}, which is not among {listed_keys(row)}."
+        )
     left = {key: value for key, value in row.items() if key not in columns}
     left |= {ours: row[theirs] for theirs, ours in columns.items()}
-    left = {key: value for key, value in left.items() if value is not None}
+    return {key: value for key, value in left.items() if value is not None}
+
+
+def messages_or_text(value: Any, key: str) -> Any:
+    """A table's cell holds messages as JSON."""
+    is_json = isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
+    return _parsed(value, f'"{key}"') if is_json else value
+
+
+def read_row(row: dict[str, Any], columns: Mapping[str, str] = {}) -> Conversation:
+    left = renamed(row, columns)
     unread: set[str] = set()
     context, answers, is_pair = _take_messages(left, row)
     if system := left.pop("system", None):
@@ -108,7 +121,7 @@ def read_messages(given: Any, unread: set[str]) -> Messages:
     return [_message(each, unread) for each in given]
 
 
-def _keys(row: dict[str, Any]) -> str:
+def listed_keys(row: dict[str, Any]) -> str:
     return ", ".join(map(repr, list(row)[:8])) or "no keys"
 
 
@@ -123,7 +136,7 @@ def _take_messages(left: dict[str, Any], row: dict[str, Any]) -> tuple[list[Any]
             if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):  # In a table's cell.
                 prompt, answer = _parsed(prompt, '"prompt"'), _parsed(answer, f'"{key}"')
             is_pair = not isinstance(prompt, list) and not isinstance(answer, list)
-            return _as_turns("user", prompt), _as_turns("assistant", answer), is_pair
+            return as_turns("user", prompt), as_turns("assistant", answer), is_pair
     if "instruction" in left and "output" in left:
         asked = [_text(left.pop(key, ""), set()) for key in ("instruction", "input")]
         exchanges = [
@@ -139,10 +152,10 @@ def _take_messages(left: dict[str, Any], row: dict[str, Any]) -> tuple[list[Any]
             for role, content in zip(("user", "assistant"), exchange, strict=True)
         ]
         return [], turns, len(turns) == 2
-    raise InvalidRecord(f"{_NEEDS}. It has {_keys(row)}; --data-columns maps other names.")
+    raise InvalidRecord(f"{_NEEDS}. It has {listed_keys(row)}; --data-columns maps other names.")
 
 
-def _as_turns(role: str, value: Any) -> list[Any]:
+def as_turns(role: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 

@@ -45,6 +45,12 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
     return [token for token in dict.fromkeys(ends) if isinstance(token, int)]
 
 
+def pad_token(tokenizer: Tokenizer) -> int | None:
+    """The one that transformers' trainers pad with."""
+    own = getattr(_transformers_tokenizer(tokenizer), "pad_token_id", None)
+    return tokenizer.eod if own is None else own
+
+
 def common_length(*sequences: Sequence[Any]) -> int:
     """Of the start that all share."""
     differ = (

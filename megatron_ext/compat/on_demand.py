@@ -59,3 +59,13 @@ def same_local_shards() -> Patch:
         "megatron.core.dist_checkpointing.optimizer:to_local_if_dtensor",
         lambda _original: lambda tensor: getattr(tensor, "_local_tensor", tensor),
     )
+
+
+def with_group_overrides(more: dict[Any, Any]) -> Patch:
+    """`more` maps a `ParamKey` to the settings of the weights that it matches."""
+    return Patch(
+        "own-parameter-group",
+        "The optimizer takes settings for groups of weights, but pretrain() passes it none.",
+        "megatron.training.training:get_standard_config_overrides",
+        lambda standard: lambda config: standard(config) | more,
+    )

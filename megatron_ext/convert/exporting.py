@@ -19,6 +19,7 @@ from megatron_ext.arguments.options import Use
 from megatron_ext.arguments.parser import add_feature_options
 from megatron_ext.checkpoints.architecture import normalized
 from megatron_ext.checkpoints.finding import require_step
+from megatron_ext.checkpoints.score_head import has_score_head
 from megatron_ext.checkpoints.stored_args import tokenizer_paths
 from megatron_ext.compat.quiet import quiet_megatron
 from megatron_ext.compat.storages import on_the_host
@@ -64,6 +65,19 @@ class Export:
     def overlay(self, folder: Path) -> None:
         """Take the values that another checkpoint has for some of the weights."""
         self.weights = _Overlaid(self.weights, CheckpointReader(folder))
+
+    def leave_out(self, prefix: str) -> None:
+        """The weights whose keys begin so are no part of the model."""
+        self.weights = _Without(self.weights, prefix)
+
+
+class _Without:
+    def __init__(self, weights: Weights, prefix: str) -> None:
+        self.weights = weights
+        self.shapes = {k: shape for k, shape in weights.shapes.items() if not k.startswith(prefix)}
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self.weights[key]
 
 
 class _Overlaid:
@@ -133,7 +147,8 @@ def export_model(
             return f"{export.write_instead(draft, plan)} for a {family.architecture}"
 
     copies = depth_tables(family, model, base)
-    if origin.stores_tied_head and not model.untie_embeddings_and_output_weights:
+    is_tied = not (model.untie_embeddings_and_output_weights or has_score_head(model))
+    if origin.stores_tied_head and is_tied:
         copies[HEAD] = EMBEDDING
     tensors = itertools.chain(
         (each for link in plan for each in link.split(weights[link.key]).items()),
@@ -156,7 +171,7 @@ def export_model(
         _add_end_tokens(draft, export.end_tokens)
         write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
     print_notices(notices)
-    return family.architecture
+    return config["architectures"][0]
 
 
 def _write_tokenizer(

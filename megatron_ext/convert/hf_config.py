@@ -17,12 +17,14 @@ import transformers
 from transformers import AutoConfig
 
 from megatron_ext.checkpoints.architecture import facts, normalized, with_defaults
+from megatron_ext.checkpoints.score_head import has_score_head, score_head_record
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.known import FAMILIES
 from megatron_ext.convert.families.rules import Values
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.text import read_text
 
+_CLASSIFIER = "ForSequenceClassification"
 # Keys that have no say in the logits. An export returns the first group as it came.
 _KEPT = """
     bos_token_id eos_token_id pad_token_id use_cache initializer_range task_specific_params
@@ -31,7 +33,7 @@ _KEPT = """
 """
 _DROPPED = """
     model_type architectures vocab_size dtype torch_dtype transformers_version _name_or_path
-    auto_map id2label label2id _num_labels n_ctx gradient_checkpointing is_llama_config
+    auto_map id2label label2id _num_labels num_labels n_ctx gradient_checkpointing is_llama_config
     output_attentions output_hidden_states output_past return_dict problem_type use_mrope
     chunk_size_feed_forward is_encoder_decoder _attn_implementation_autoset
 """
@@ -70,6 +72,10 @@ def family_of(config: Values) -> Family:
     return FAMILIES[model_type]
 
 
+def is_classifier(config: Values) -> bool:
+    return any(str(name).endswith(_CLASSIFIER) for name in config.get("architectures") or ())
+
+
 def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
     """The arguments, by dest, that build the model of this config.json."""
     family = family_of(config)
@@ -81,6 +87,10 @@ def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
 
     values: Values = {"vocab_size": parsed.vocab_size}
     problems: list[str] = []
+    if is_classifier(config):
+        values["score_head"] = score_head_record(parsed.pad_token_id)
+        if parsed.num_labels != 1:
+            problems.append(f"config.json has {parsed.num_labels} labels. A reward model has one.")
     for rule in family.rules:
         with collecting(problems):
             try:
@@ -155,12 +165,23 @@ def write_config(model: Namespace, vocabulary: int, original: Values) -> Values:
         config["vocab_size"] = vocabulary
         mismatches = _mismatches(config, model)
         if not mismatches:
-            return config
+            return config | _classifier_keys(model, family)
         attempts.append((_distance(family, model), len(mismatches), family.model_type, mismatches))
     *_, nearest, mismatches = min(attempts)
     raise UsageError(
         *(f"no Hugging Face family fits. The nearest is {nearest}: {each}" for each in mismatches)
     )
+
+
+def _classifier_keys(model: Namespace, family: Family) -> Values:
+    if not has_score_head(model):
+        return {}
+    return {
+        "architectures": [re.sub("ForCausalLM|LMHeadModel", _CLASSIFIER, family.architecture)],
+        "id2label": {"0": "LABEL_0"},
+        "label2id": {"LABEL_0": 0},
+        "pad_token_id": model.score_head["pad_token"],
+    }
 
 
 def _mismatches(config: Values, model: Namespace) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_ext.arguments.run_options import mtp_has_own_tables
+from megatron_ext.checkpoints.score_head import has_score_head
 
 _LATENT_EPSILON = 1e-6
 
@@ -45,7 +46,9 @@ def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
     for index, has_experts in enumerate(model.moe_layer_freq):
         yield from _layer(model, f"decoder.layers.{index}", has_experts)
     yield _norm(model, "decoder.final_layernorm", hidden)
-    if model.untie_embeddings_and_output_weights:
+    if has_score_head(model):
+        yield Module("score", (1,), hidden)
+    elif model.untie_embeddings_and_output_weights:
         yield table("output_layer")
     for index in range(model.mtp_num_layers or 0):
         depth = f"mtp.layers.{index}"

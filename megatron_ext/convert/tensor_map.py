@@ -110,6 +110,8 @@ def _their_modules(family: Family, model: Namespace, name: str, base: str) -> li
     """The names in transformers of one of Megatron's modules."""
     if name == "output_layer":
         return ["lm_head"]
+    if name == "score":
+        return [name]
     name = re.sub(r"mtp_heads\.(\d+)", r"mtp.layers.\1.output_layer", name)
     match = _IN_LAYER.fullmatch(name)
     if not match:

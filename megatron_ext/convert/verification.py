@@ -6,11 +6,12 @@ Matching shapes prove little: a wrong RoPE base or order of heads shows only in 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from megatron_ext.convert.hf_config import load_json
+from megatron_ext.convert.hf_config import is_classifier, load_json
 from megatron_ext.inference.loading import open_checkpoint
 
 _BATCH = 2
@@ -20,9 +21,14 @@ _LENGTH = 128
 def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> float:
     """The largest difference, in fp32, on seeded random tokens. The models are loaded in turn."""
     # transformers' own reader stumbles over a byte-order mark, which the import has accepted.
-    config = transformers.AutoConfig.for_model(**load_json(hf_folder / "config.json"))
+    values = load_json(hf_folder / "config.json")
+    config = transformers.AutoConfig.for_model(**values)
+    scores = is_classifier(values)
+    kind: Any = transformers.AutoModelForCausalLM
+    if scores:
+        kind = transformers.AutoModelForSequenceClassification
     with torch.no_grad(), _without_load_report():
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        theirs = kind.from_pretrained(
             hf_folder,
             config=config,
             dtype=torch.float32,
@@ -32,10 +38,15 @@ def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> flo
         shape = (_BATCH, min(_LENGTH, theirs.config.max_position_embeddings))
         seeded = torch.Generator().manual_seed(0)
         tokens = torch.randint(theirs.config.vocab_size, shape, generator=seeded)
-        expected = theirs(tokens, use_cache=False).logits
+        if scores:  # At every position, and not only at the last.
+            expected = theirs.score(theirs.base_model(tokens, use_cache=False).last_hidden_state)
+        else:
+            expected = theirs(tokens, use_cache=False).logits
         del theirs
-    with open_checkpoint(str(checkpoint), "--device", "cpu", *more_flags) as ours:
-        return float((ours.logits(tokens) - expected).abs().max())
+    with open_checkpoint(str(checkpoint), "--device", "cpu", *more_flags, scores=scores) as ours:
+        gpt: Any = ours.gpt
+        found = gpt.score(ours.hidden(tokens)).transpose(0, 1) if scores else ours.logits(tokens)
+        return float((found - expected).abs().max())
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from megatron_ext.arguments.parsing import read_command
 from megatron_ext.checkpoints.loading import load_into
 from megatron_ext.compat.globals import as_the_current_run
 from megatron_ext.errors import UsageError
+from megatron_ext.inference.model import LanguageModel
 from megatron_ext.job.inputs import open_inputs
 from megatron_ext.job.start import Job, prepare
 from megatron_ext.launch.environment import restoring_environment
@@ -30,11 +31,14 @@ _LIKE_THE_JOB = f"""
 """
 
 
-def load_frozen_model(job: Job, path: str | os.PathLike[str], *flags: str) -> list[Any]:
+def load_frozen_model(
+    job: Job, path: str | os.PathLike[str], *flags: str, merges: bool = False
+) -> list[Any]:
     """This rank's chunks of the checkpoint at `path`, in the job's layout.
 
     Every rank must call it, once Megatron has built its process groups. The job's own random
-    state is left as it is. `flags` are added to those that the checkpoint holds.
+    state is left as it is. `flags` are added to those that the checkpoint holds. With
+    `merges`, adapters go into their weights, as for generating.
     """
     command = _command_for(job, os.fspath(path), flags)
     with restoring_environment():
@@ -53,6 +57,8 @@ def load_frozen_model(job: Job, path: str | os.PathLike[str], *flags: str) -> li
         builder = config.model.get_builder_cls()(config.model)
         chunks = builder.build_distributed_models(groups, wrap_with_ddp=False)
         load_into(command, inputs.checkpoint, checkpointing.load_checkpoint, chunks, None, None)
+    for feature in command.active if merges else ():
+        feature.for_inference(LanguageModel.in_job(job, chunks))
     return [chunk.eval().requires_grad_(False) for chunk in chunks]
 
 

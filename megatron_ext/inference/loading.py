@@ -18,7 +18,9 @@ from megatron_ext.arguments.options import Use
 from megatron_ext.arguments.parser import add_feature_options
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.checkpoints.finding import require_step
+from megatron_ext.checkpoints.score_head import has_score_head
 from megatron_ext.checkpoints.stored_args import read_stored_args
+from megatron_ext.errors import UsageError
 from megatron_ext.inference.frozen_model import WEIGHTS_ONLY
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.job.model_config import embedding_ranks
@@ -28,12 +30,13 @@ from megatron_ext.rules.upstream import as_usage_error, set_up_errors_as_usage
 
 @contextmanager
 def open_checkpoint(
-    folder: str | os.PathLike[str], *flags: str, prefers_cache: bool = False
+    folder: str | os.PathLike[str], *flags: str, prefers_cache: bool = False, scores: bool = False
 ) -> Iterator[LanguageModel]:
     """The model in `folder`, in the layout and precision of `flags`. It lives for the block.
 
-    This starts a job of its own. Inside a running one, use `inference.frozen_model`. Only our own
-    kernels have a cache for decoding, so `prefers_cache` takes them unless the model has a --spec.
+    This starts a job of its own. Inside a running one, use `inference.frozen_model`. Our own
+    kernels decode fastest, so `prefers_cache` takes them unless the model has a --spec. A reward
+    model is refused unless the caller wants `scores`.
     """
     path = os.fspath(folder)
     command = read_command(
@@ -50,6 +53,8 @@ def open_checkpoint(
     results = sys.stdout
     chatter = sys.stderr if command.args.verbose else io.StringIO()
     with redirect_stdout(chatter), started(command) as job:
+        if has_score_head(command.args) and not scores:
+            raise UsageError(f"{path} holds a reward model, which predicts no tokens.")
         model = LanguageModel.in_job(job, _load(job))
         model.gpt.eval().requires_grad_(False)
         stored = job.inputs.checkpoint and job.inputs.checkpoint.args

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
+from megatron_ext.inference.decoding.cache import can_be_cached
 from megatron_ext.inference.decoding.products import Linear, linear
 from megatron_ext.job.start import Job
-from megatron_ext.kernels.attention import FusedAttention
 
 NOT_FINITE = (
     "the model's outputs are not finite. If its run diverged, choose an earlier step with "
@@ -65,7 +65,7 @@ class LanguageModel:
         """Without one, each new token costs a pass over the whole text."""
         layers = [] if self.is_custom else self.gpt.decoder.layers
         attentions = [getattr(layer.self_attention, "core_attention", None) for layer in layers]
-        return bool(layers) and all(type(each) is FusedAttention for each in attentions)
+        return bool(layers) and all(map(can_be_cached, attentions))
 
     @property
     def device(self) -> torch.device:

@@ -1,7 +1,8 @@
 """Files of conversations, tokenized once and in parallel into a cache that every rank maps.
 
 A file's folder has flat arrays: `tokens` and `is_answer`, `example_ends` for where each example
-ends in those, and `row_ends` for where each row's examples end. `facts.json` has the notes.
+ends in those, and `row_ends` for where each row's examples end. `extras` and `extra_ends` hold
+whatever else a task keeps of each row, as JSON. `facts.json` has the notes.
 """
 
 import functools
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,9 +34,10 @@ from megatron_ext.preprocess.sources import BATCH_CHARACTERS, RawBatch, find_inp
 from megatron_ext.preprocess.workers import encode_all
 from megatron_ext.progress import progress_bar
 
-VERSION = 1
+VERSION = 2
 """It is part of a folder's name. Raise it when the same row would give other tokens or masks."""
 _TYPES = {"tokens": np.int32, "is_answer": bool, "example_ends": np.int64, "row_ends": np.int64}
+_TYPES |= {"extras": np.uint8, "extra_ends": np.int64}
 _MOST_PROBLEMS = 10
 _MOST_NOTES = 12
 
@@ -67,6 +70,10 @@ class TokenizedFile:
         span = slice(ends[number - 1] if number else 0, ends[number])
         return Example(self.arrays["tokens"][span], self.arrays["is_answer"][span])
 
+    def extra(self, row: int) -> Any:
+        ends = self.arrays["extra_ends"]
+        return json.loads(self.arrays["extras"][ends[row - 1] if row else 0 : ends[row]].tobytes())
+
     @property
     def rows(self) -> int:
         return len(self.arrays["row_ends"])
@@ -96,8 +103,14 @@ class TokenizedFile:
 
 
 @dataclass
+class EncodedRow:
+    examples: list[Example]
+    extra: Any = None
+
+
+@dataclass
 class _EncodedBatch:
-    rows: list[list[Example]]
+    rows: list[EncodedRow]
     notes: list[tuple[str, str]]
     """Each with the row that it is about."""
     problems: list[str]
@@ -106,11 +119,17 @@ class _EncodedBatch:
 
 
 class ConversationReader:
+    """A subclass reads other rows, with its own `keys`, `variant` and `encode_row`."""
+
+    keys: tuple[str, ...] = COLUMNS
+    variant = ""
+    """It keeps a subclass's files apart in the cache."""
+
     def __init__(
         self, tokenizer: Tokenizer, options: ConversationOptions, cache: str | None = None
     ) -> None:
         self.encoder = ConversationEncoder(tokenizer, options.chat_template)
-        self.columns = column_map(options.data_columns)
+        self.columns = column_map(options.data_columns, self.keys)
         self.root = cache_root(cache) / "conversations"
         self.reading = InputOptions()
         self.open = functools.cache(self._open)  # A pipe can be read only once.
@@ -149,7 +168,15 @@ class ConversationReader:
             facts += [tokenizer.fingerprint(tokenizer.vocab_size), tokenizer.tokenize(" A  1é\n")]
         if tokenizer.kind == "SFTTokenizer":
             facts.append(getattr(tokenizer.inner._tokenizer, "_prompt_config", None))
-        return digest(VERSION, megatron_ext.__version__, facts)
+        return digest(VERSION, megatron_ext.__version__, self.variant, facts)
+
+    def encode_row(self, row: dict[str, Any], place: str, notes: set[str]) -> list[EncodedRow]:
+        """Mostly one, and none for a row that is left out. `notes` gains what was odd."""
+        examples = self.encoder.encode(read_row(row, self.columns), notes)
+        examples = [example for example in examples if example.has_target]
+        if self.encoder.tokenizer.kind == "SFTTokenizer":  # Each is a conversation of its own.
+            return [EncodedRow([example]) for example in examples]
+        return [EncodedRow(examples)] if examples else []
 
     def _encode(self, name: Path, batch: RawBatch) -> _EncodedBatch:
         encoded = _EncodedBatch([], [], [], len(batch.records), batch.bytes_read)
@@ -157,23 +184,17 @@ class ConversationReader:
             place = f"{'line' if batch.counts_lines else 'row'} {number}"
             notes: set[str] = set()
             try:
-                chat = read_row(fields_of(record, self.reading), self.columns)
-                examples = self.encoder.encode(chat, notes)
+                encoded.rows += self.encode_row(fields_of(record, self.reading), place, notes)
             except InvalidRecord as error:
                 encoded.problems.append(f"{name}, {place}: {error}")
                 continue
-            examples = [example for example in examples if example.has_target]
             encoded.notes += [(note, place) for note in sorted(notes)]
-            if self.encoder.tokenizer.kind == "SFTTokenizer":  # Each is a conversation of its own.
-                encoded.rows += [[example] for example in examples]
-            elif examples:
-                encoded.rows.append(examples)
         return encoded
 
     def _tokenize(self, name: Path, path: Path, folder: Path) -> None:
         size = path.stat().st_size
         workers = min(usable_cores(), 1 + size // BATCH_CHARACTERS)
-        batches = read_batches(path, self.reading, [*self.columns, *COLUMNS])
+        batches = read_batches(path, self.reading, [*self.columns, *self.keys])
         encode = functools.partial(self._encode, name)
         is_quick = workers == 1 and size < BATCH_CHARACTERS
         with building(folder) as draft, ExitStack() as stack:
@@ -204,9 +225,12 @@ class _Writer:
         self.firsts: dict[str, str] = {}
 
     def add(self, batch: _EncodedBatch) -> None:
-        examples = [example for row in batch.rows for example in row]
+        examples = [example for row in batch.rows for example in row.examples]
         sizes = [len(example.tokens) for example in examples]
-        counts = [len(row) for row in batch.rows]
+        counts = [len(row.examples) for row in batch.rows]
+        extras = [json.dumps(row.extra, default=str) for row in batch.rows if row.extra is not None]
+        self._append("extra_ends", [self.lengths["extras"] + np.cumsum([*map(len, extras)])])
+        self._append("extras", [np.frombuffer("".join(extras).encode(), np.uint8)])
         self._append("row_ends", [self.lengths["example_ends"] + np.cumsum(counts)])
         self._append("example_ends", [self.lengths["tokens"] + np.cumsum(sizes)])
         self._append("tokens", [example.tokens for example in examples])

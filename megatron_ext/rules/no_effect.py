@@ -133,7 +133,8 @@ def idle_flags(command: Command) -> Iterator[str]:
         needs = command.facts.get(dest, Facts()).needs
         if needs and not any(_is_met(command, need) for need in needs):
             by_reason[f"without {_any_of(needs)}"].append(dest)
-    by_reason["on a GPT in megatron-core 0.21"] = _among(written, _NEVER_READ)
+    unserved = [dest for dest in written if dest not in command.task.serves.split()]
+    by_reason["on a GPT in megatron-core 0.21"] = _among(unserved, _NEVER_READ)
 
     for reason, dests in by_reason.items():
         if flags := [command.flag(dest) for dest in written if dest in dests]:

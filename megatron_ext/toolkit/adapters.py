@@ -6,7 +6,7 @@ then holds only the adapters, and names the frozen model that they go on.
 
 import functools
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,11 @@ class AdapterFeature(Feature):
     def model_hooks(self) -> list[ModelHook]:
         if not self.freezes_base():
             return []
-        return [lambda model: freeze_all_but(model, self.owns)]
+        return [lambda model: freeze_all_but(model, self._is_trained)]
+
+    def _is_trained(self, name: str) -> bool:
+        """Another feature's weights, such as a new head, are trained and saved beside these."""
+        return any(each.owns(name) for each in self.command.active)
 
     def stored(self) -> dict[str, Any]:
         return {"frozen_base": base_record(self.base)} if self.base else {}
@@ -52,7 +56,7 @@ class AdapterFeature(Feature):
             load.options |= only(lambda name: not self.owns(name))
 
     def around_save(self, save: Save) -> Save:
-        return functools.partial(save, adapter_key_filter=self.owns) if self.base else save
+        return functools.partial(save, adapter_key_filter=self._is_trained) if self.base else save
 
 
 def _adapter_features(command: Command) -> list[AdapterFeature]:
@@ -66,3 +70,17 @@ def freezes_base(command: Command) -> bool:
 
 def has_adapters(command: Command, stored: Namespace | None) -> bool:
     return any(each.describe(stored) for each in _adapter_features(command))
+
+
+def leave_out(load: Load, is_new: Callable[[str], bool]) -> None:
+    """Load without these weights, which the checkpoint lacks, beside any that are left out."""
+    hook = "model_sharded_state_dict_modifier"
+    options = only(lambda name: not is_new(name))
+    modifiers = [each[hook] for each in (load.options, options) if each.get(hook)]
+
+    def modify(shards: dict[str, Any]) -> None:
+        for modifier in modifiers:
+            modifier(shards)
+
+    load.options |= options | {hook: modify}
+    load.may_lack.append(is_new)

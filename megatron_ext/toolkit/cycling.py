@@ -27,13 +27,15 @@ class Epochs:
 
 
 class Cycled(torch.utils.data.Dataset):
-    """A dataset of `length` samples, which repeats `samples`. The training split is shuffled."""
+    """A dataset of `length` samples, which repeats `samples`. A `seed` shuffles for training."""
 
-    def __init__(self, samples: Any, split: Split, length: int, seed: int) -> None:
+    def __init__(self, samples: Any, split: Split, length: int, seed: int | None) -> None:
         self.samples = samples
         self.split = split
         self.length = length
-        self.order = Epochs(len(samples), seed) if split == Split.train else None
+        self.order = None
+        if split == Split.train and seed is not None:
+            self.order = Epochs(len(samples), seed)
 
     def __len__(self) -> int:
         return self.length

@@ -633,6 +633,13 @@ def a_smaller_batch_is_a_transition():
     return is_one and "should not decrease" in inspect.getsource(training.train)
 
 
+@probes("own-parameter-group")
+def a_caller_cannot_add_a_group():
+    """The overrides come from the optimizer's config alone, which has no field for them."""
+    has_field = any("override" in each.name for each in fields(OptimizerConfig))
+    return not has_field and "ours" not in training.get_standard_config_overrides(OptimizerConfig())
+
+
 @probes("background-write")
 def only_another_library_writes_in_the_background():
     """Without it, the strategy refuses."""

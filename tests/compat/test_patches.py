@@ -29,6 +29,7 @@ ALL_PATCHES = [
     on_demand.no_transition_when(None),
     on_demand.writing_through(None),
     on_demand.same_local_shards(),
+    on_demand.with_group_overrides({"ours": None}),
     writer.with_writer(None),
     scripts.on_validation(None),
     scripts.with_choices({}),

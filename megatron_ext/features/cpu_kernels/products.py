@@ -37,7 +37,7 @@ _FEW_ROWS = 4
 # oneDNN builds a kernel for each new shape. Below these, that can cost more than it gains.
 _ONEDNN_ROWS = 256
 _ONEDNN_MULTIPLICATIONS = 2**27
-# Rows that are no multiple of this, as an expert's, rarely recur. One product must repay the kernel.
+# Rows that are no multiple of this, as an expert's, rarely recur. One use must repay the kernel.
 _USUAL_ROWS = 32
 _ONEDNN_MULTIPLICATIONS_ONCE = 2**30
 

@@ -1,7 +1,6 @@
 """What a run with `--hf-model` does unless it is told otherwise."""
 
 import math
-import shlex
 from argparse import Namespace
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from megatron_ext.errors import UsageError
 from megatron_ext.rules.upstream import as_usage_error
 from megatron_ext.rules.values import check_ranges
 from megatron_ext.toolkit.adapters import freezes_base
+from megatron_ext.toolkit.defaults import set_defaults
 from megatron_ext.training.pretraining import Pretraining
 
 _SOURCE = "--hf-model's default"
@@ -22,20 +22,12 @@ _USUAL_BATCH = 8
 _FEWEST_STEPS = 32  # In an epoch, as far as the data allow.
 _TOO_FEW_STEPS = 10
 _LENGTH_UNIT = 64
-# A default is left out if any of these says the same in another way.
-_RIVALS = {
-    "train_epochs": "train_iters train_samples train_full_dataset skip_train mock_data",
-    "seq_length": "encoder_seq_length",
-    "global_batch_size": "step_batch_size_schedule",
-    "lr_warmup_fraction": "lr_warmup_iters lr_warmup_samples",
-    "split": "train_data_path valid_data_path test_data_path per_split_data_args_path mock_data",
-    "eval_iters": "full_validation",
-}
 
 
 def choose_defaults(command: Command, source: Namespace) -> None:
     """`source` has the model's own arguments."""
     if not isinstance(command.task, Pretraining):  # Another task has its own.
+        set_defaults(command, {"moe_aux_loss_coeff": balancing_coefficient(source)}, "--hf-model")
         return
     args = command.args
     check_ranges(command)
@@ -58,15 +50,7 @@ def choose_defaults(command: Command, source: Namespace) -> None:
         "log_interval": 1,
         "save_interval": 500 if args.save else None,
     }
-    chosen = []
-    for dest, value in defaults.items():
-        rivals = [dest, *_RIVALS.get(dest, "").split()]
-        if value is not None and not any(map(command.user_wrote, rivals)):
-            command.override(dest, value, _SOURCE)
-            command.pinned.add(dest)  # So that it also beats the checkpoint's value.
-            chosen.append(dest)
-    if chosen:
-        command.notices.append(f"--hf-model sets {shlex.join(command.words_for(chosen))}")
+    set_defaults(command, defaults, "--hf-model")
 
 
 def balancing_coefficient(source: Namespace) -> float | None:

@@ -19,8 +19,9 @@ class Merged:
         self.base = CheckpointReader(base)
         self.adapters = adapters
         self.tables = [key for key in TABLES.values() if key in adapters.shapes]
-        """Those that were trained in full."""
-        self.shapes = self.base.shapes | {key: adapters.shapes[key] for key in self.tables}
+        self.whole = [key for key in adapters.shapes if not is_adapter_weight(key)]
+        """Those that were trained in full: the tables, and any that a task has added."""
+        self.shapes = self.base.shapes | {key: adapters.shapes[key] for key in self.whole}
         self.rank = model.lora_rank
         self.alpha = model.lora_alpha
         self.groups = model.num_query_groups
@@ -41,7 +42,7 @@ class Merged:
         return pairs
 
     def __getitem__(self, key: str) -> Tensor:
-        if key in self.tables:
+        if key in self.whole:
             return self.adapters[key]
         weight = self.base[key]
         if not (pairs := {part: pair for part, pair in self.pairs(key).items() if pair}):

@@ -20,6 +20,7 @@ from megatron_ext.feature import BatchField
 from megatron_ext.features.sft import router_losses
 from megatron_ext.job.inputs import Inputs, given_blends
 from megatron_ext.toolkit.cycling import Cycled
+from megatron_ext.toolkit.routers import padding_for_this_stage
 from megatron_ext.training.batches import Batch
 from megatron_ext.training.pretraining import Pretraining
 from megatron_ext.training.run import Run
@@ -164,7 +165,7 @@ class SFT(Pretraining):
         gpt = unwrap_model(model)
         share = router_losses.answers_share(inputs)
         if "padding_mask" in inputs and not self.args.sequence_packing_scheduler:
-            padding = router_losses.padding_for_this_stage(gpt, inputs["padding_mask"])
+            padding = padding_for_this_stage(gpt, inputs["padding_mask"])
             inputs = inputs | {"padding_mask": padding}
         output = super().forward(model, inputs, batch_size)
         if output.requires_grad and gpt.config.calculate_per_token_loss:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
@@ -35,10 +34,3 @@ def weigh_router_losses(output: Tensor, share: Tensor, config: Any) -> None:
         MoEAuxLossAutoScaler.set_loss_scale(scale.clone())
 
     output.register_hook(set_scale)
-
-
-def padding_for_this_stage(gpt: Any, padding: Tensor) -> Tensor:
-    """Under sequence parallelism, Megatron's GPT takes a rank's share only in its first stage."""
-    if not isinstance(gpt, GPTModel) or gpt.pre_process or not gpt.config.sequence_parallel:
-        return padding
-    return padding.chunk(gpt.tp_group.size(), dim=1)[gpt.tp_group.rank()].contiguous()

@@ -7,7 +7,6 @@ import bisect
 import functools
 import itertools
 import json
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,30 +16,13 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.lengths import sample_length
 from megatron_ext.chat.conversations import Example
 from megatron_ext.chat.packing import PackedSamples, Packing
-from megatron_ext.data import blends
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.files.cache import digest, made_once
 from megatron_ext.files.new_folder import building
-from megatron_ext.job.inputs import given_blends
 from megatron_ext.preprocess.conversations import ConversationReader, TokenizedFile, mapped
+from megatron_ext.preprocess.mixing import Source, repeated, repeats_of, sources_by_split
 from megatron_ext.preprocess.options import ConversationOptions
-
-_MOST_GROWTH = 100
-
-
-@dataclass(frozen=True)
-class Source:
-    """What one split takes from the files behind one path."""
-
-    name: str
-    files: list[TokenizedFile]
-    span: tuple[float, float]
-    weight: float | None
-
-    @property
-    def rows(self) -> int:
-        return sum(end - first for first, end in (each.rows_in(self.span) for each in self.files))
 
 
 class Library:
@@ -63,21 +45,9 @@ def open_reader(command: Command) -> ConversationReader:
 
 def read_samples(command: Command, reader: ConversationReader) -> list[PackedSamples]:
     """For each split."""
-    args = command.args
-    whole, per_split = given_blends(command)
-    given = [whole] * len(blends.SPLITS) if whole else per_split or [None] * len(blends.SPLITS)
-    spans = blends.split_spans(args.split or "1") if whole else [(0.0, 1.0)] * len(given)
     samples = []
     notices: list[str] = []
-    for split, blend, span in zip(blends.SPLITS, given, spans, strict=True):
-        paths, weights = blends.tidy(blend, notices) if blend and span else ([], None)
-        if split != "training":  # A loss on repeated rows says nothing more.
-            weights = None
-        sources = [
-            Source(path, reader.open(path), span or (0, 0), weight)
-            for path, weight in zip(paths, weights or itertools.repeat(None), strict=False)
-        ]
-        notices += [note for source in sources for file in source.files for note in file.notes()]
+    for split, sources in sources_by_split(command, reader, notices):
         samples.append(_packed(command, reader.root, split, sources, notices))
     command.notices += dict.fromkeys(notices)
     return samples
@@ -98,12 +68,7 @@ def _packed(
     library = Library([file for source in sources for file in source.files])
     if not any(source.rows for source in sources):
         return PackedSamples(library, np.empty(0, np.int64), np.zeros(1, np.int64), packing)
-    repeats = _repeats(sources)
-    notices += [
-        f"by its weight, an epoch takes each row of {source.name} {times:.3g} times."
-        for source, times in zip(sources, repeats, strict=True)
-        if times > 1.005
-    ]
+    repeats = repeats_of(sources, notices)
     parts = [([file.folder.name for file in each.files], each.span) for each in sources]
     name = f"samples-{digest(parts, repeats, packing)}"
     make = functools.partial(_write_layout, library, sources, repeats, packing)
@@ -125,21 +90,6 @@ def _packed(
     return PackedSamples(library, order, bounds, packing)
 
 
-def _repeats(sources: list[Source]) -> list[float]:
-    """How often an epoch takes each source's rows. Weights are shares of rows, and none is lost."""
-    densities = [each.weight / each.rows if each.weight and each.rows else 0 for each in sources]
-    if not any(densities):
-        return [1.0] * len(sources)
-    repeats = [density / min(filter(None, densities)) for density in densities]
-    rows = [source.rows for source in sources]
-    if np.dot(repeats, rows) > _MOST_GROWTH * sum(rows):
-        raise UsageError(
-            f"by these weights, an epoch would have over {_MOST_GROWTH} times the rows that there "
-            f"are: {', '.join(f'{each.rows:,} in {each.name}' for each in sources)}."
-        )
-    return repeats
-
-
 def _mixed(library: Library, sources: list[Source], repeats: list[float]) -> np.ndarray:
     """The numbers of an epoch's examples."""
     firsts = iter(library.firsts)
@@ -149,8 +99,7 @@ def _mixed(library: Library, sources: list[Source], repeats: list[float]) -> np.
             (next(firsts), each.examples_of(*each.rows_in(source.span))) for each in source.files
         ]
         own = np.concatenate([first + np.arange(span.start, span.stop) for first, span in spans])
-        whole, rest = divmod(round(times * len(own)), max(1, len(own)))
-        numbers += [own] * whole + [np.random.default_rng(0).choice(own, rest, replace=False)]
+        numbers += repeated(own, times)
     return np.concatenate(numbers)
 
 

@@ -18,7 +18,7 @@ from megatron_ext.inference.decoding.layer import decoding_forward
 from megatron_ext.inference.decoding.products import PackedLinear
 from megatron_ext.inference.decoding.slots import Slots
 from megatron_ext.kernels.attention import FusedAttention
-from megatron_ext.kernels.causal import causal_attention
+from megatron_ext.kernels.causal import Scoring, causal_attention
 from megatron_ext.kernels.sdpa import sdpa, without_cudnn
 
 
@@ -95,10 +95,29 @@ class Stepper:
         return self._masks.get(window)
 
 
+def can_be_cached(attention: Any) -> bool:
+    """Ours can, and Transformer Engine's unless FP8 limits the number of tokens in a pass."""
+    if type(attention).__name__ == "TEDotProductAttention":
+        return not (attention.config.fp8 or attention.config.fp4)
+    return isinstance(attention, FusedAttention)
+
+
+def _scoring(attention: Any) -> Scoring:
+    if isinstance(attention, FusedAttention):
+        return attention.scoring()
+    before, _ = attention.window_size
+    return Scoring(
+        scale=attention.unfused_attention.softmax_scale,
+        window=before if before >= 0 else None,
+        softcap=attention.config.attn_logit_softcapping,
+        sinks=attention.softmax_offset,
+    )
+
+
 class _CachedAttention(nn.Module):
-    def __init__(self, attention: FusedAttention, stepper: Stepper) -> None:
+    def __init__(self, attention: Any, stepper: Stepper) -> None:
         super().__init__()
-        self.scoring = attention.scoring()
+        self.scoring = _scoring(attention)
         self.stepper = stepper
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -155,7 +174,8 @@ def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]
     """
     device = next(gpt.parameters()).device
     stepper = Stepper(device)
-    stand_ins = {FusedAttention: _CachedAttention, **stand_ins}
+    cached = {type(each): _CachedAttention for each in gpt.modules() if can_be_cached(each)}
+    stand_ins = {**cached, **stand_ins}
     with ExitStack() as undo, without_cudnn(device):
         for owner in list(gpt.modules()):
             for name, child in list(owner.named_children()):

@@ -28,6 +28,7 @@ _UNUSUAL_MLP = (
     "activation_func_clamp_value",
     "activation_func_tanh_clamp_scale",
     "glu_linear_offset",
+    "use_te_activation_func",
 )
 
 

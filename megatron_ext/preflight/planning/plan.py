@@ -201,7 +201,7 @@ def _job(command: Command, final: PretrainConfigContainer, rows: int) -> Planned
     sizes = Activations(
         final.model.transformer,
         batch=args.micro_batch_size,
-        length=args.seq_length,
+        length=args.seq_length * command.task.passes_per_sample,
         vocabulary=rows,
         has_rotary=args.position_embedding_type in ("rope", "yarn"),
         kernels=args.transformer_impl,
