@@ -22,7 +22,7 @@ PAIRS = [
     {"prompt": "2+2", "chosen": " 4", "rejected": " twenty-two", "margin": 0.1},
 ]
 PROMPTS = [{"prompt": text} for text in ("One", "Two", "Six", "Ten")]
-ROLLOUTS = f"--reward-function {PLUGINS}:vowels --rollout-max-new-tokens 6"
+ROLLOUTS = f"--reward-function {PLUGINS}:vowels {PLUGINS}:low_ids --rollout-max-new-tokens 6"
 ONLINE = {
     "grpo": f"{ROLLOUTS} --grpo-prompts-per-step 2 --grpo-group-size 4 --grpo-kl-beta 0.1",
     "ppo": f"{ROLLOUTS} --ppo-prompts-per-step 4 --ppo-epochs 2 --ppo-kl-target 0.01 "
