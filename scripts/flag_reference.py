@@ -57,6 +57,19 @@ def _older_flags() -> Iterator[str]:
         yield f"| {', '.join(flags)} | {kind} | {_cell(outcome)} |"
 
 
+def _groups_of_alignment() -> dict[Any, list[str]]:
+    """Each with the tasks that take it."""
+    from megatron_ext.feature import registered_features
+    from megatron_ext.features.alignment.task import Alignment
+
+    tasks: dict[Any, list[str]] = {}
+    for feature in registered_features():
+        if issubclass(feature, Alignment):
+            for group in feature.own_options:
+                tasks.setdefault(group, []).append(feature.task_name)
+    return tasks
+
+
 def page() -> str:
     import_megatron()
     from megatron_ext.arguments.options import Use
@@ -102,6 +115,8 @@ def page() -> str:
     lines += _table("evaluate", inference_options.EvaluateOptions)
     lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
     lines += _table("evaluate and generate: features", *features, use=Use.INFERENCE)
+    for group, tasks in _groups_of_alignment().items():
+        lines += _table(f"--task {', '.join(tasks)}: {group.__doc__.rstrip('.')}", group)
     lines += _table("ptune", PTuneOptions)
     lines += _table("classify", ClassifyOptions)
     lines += _table("ptune and classify", TableOptions)

@@ -26,7 +26,7 @@ PACKAGE = Path(megatron_ext.__file__).parent
 
 
 def own_dests():
-    groups = [group for feature in registered_features() for group in feature.option_groups()]
+    groups = {group for feature in registered_features() for group in feature.option_groups()}
     return [dest for group in groups for dest in group.facts()]
 
 
@@ -60,6 +60,9 @@ def test_each_option_is_declared_once():
 def test_each_dest_in_a_table_exists():
     """A misspelt one would be a rule that never applies."""
     from megatron_ext.features import ema, lora, ptuning
+    from megatron_ext.features.alignment import task as alignment
+    from megatron_ext.features.alignment.online import ppo
+    from megatron_ext.features.alignment.online import task as online
     from megatron_ext.features.retro import rules as retro_rules
 
     parser = build_parser()
@@ -67,7 +70,8 @@ def test_each_dest_in_a_table_exists():
     named |= {need.split("=")[0] for facts in parser.facts.values() for need in facts.needs}
     named |= {feature.switch for feature in registered_features() if feature.switch}
     named |= {*" ".join(values._RANGES.values()).split(), *toy._SIZES}
-    for module in (exclusive, hardware, layout, support, toy, ema, lora, ptuning, retro_rules):
+    ours = (ema, lora, ptuning, retro_rules, alignment, online, ppo)
+    for module in (exclusive, hardware, layout, support, toy, *ours):
         for name, table in vars(module).items():
             if name.isupper() and isinstance(table, str) and re.fullmatch(r"\s[a-z0-9_\s]+", table):
                 named.update(table.split())
@@ -116,7 +120,7 @@ def test_no_folder_is_a_heap():
     [
         ("--sft --retro-add-retriever", "SFT and Retro are two tasks"),
         ("--task pretrain --sft", "--task pretrain conflicts with the flags of SFT"),
-        ("--task dpo", "choose from pretrain, sft, ptune"),
+        ("--task kto", "choose from pretrain, sft, ptune, reward, dpo, grpo, ppo"),
         ("--classes a b", "unknown flag --classes"),
         ("--task ptune", "missing --load"),
     ],

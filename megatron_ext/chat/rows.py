@@ -28,6 +28,7 @@ _OTHER_NAMES = {
     "function": "tool",
 }
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+_SHAREGPT_AS_TEXT = re.compile(r"""\[?\s*\{\s*"from"\s*:\s*"\w+"\s*,\s*"value"\s*:""")
 _PART_TYPE = re.compile("text|image|audio|video|file|reasoning|thinking")
 _NEEDS = (
     'a row needs "messages", "conversations", "prompt" and "response" or "completion", or '
@@ -77,7 +78,8 @@ def renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
 
 def messages_or_text(value: Any, key: str) -> Any:
     """A table's cell holds messages as JSON."""
-    is_json = isinstance(value, str) and _MESSAGES_AS_TEXT.match(value)
+    forms = (_MESSAGES_AS_TEXT, _SHAREGPT_AS_TEXT)
+    is_json = isinstance(value, str) and any(form.match(value) for form in forms)
     return _parsed(value, f'"{key}"') if is_json else value
 
 

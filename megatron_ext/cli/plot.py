@@ -1,5 +1,6 @@
-"""Draw the loss and throughput of runs, from their metrics.jsonl."""
+"""Draw the loss, throughput and other metrics of runs, from their metrics.jsonl."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, collecting, require
 from megatron_ext.files.atomic import replacing
-from megatron_ext.files.metrics import Record, read_metrics, series
+from megatron_ext.files.metrics import Record, first_names, read_metrics, series
 
 _FORMATS = (".png", ".svg", ".pdf")
+_ALWAYS = ("loss", "tokens_per_second")
+_NEVER = ("step", "time", "version", "tokens", "grad_norm", "tflops_per_device", "mfu")
+_MOST_PANELS = 12
 
 
 @dataclass
@@ -36,32 +40,43 @@ def main(argv: list[str]) -> None:
         problems.append("name the runs first: megatron-ext plot RUN... [--output FILE]")
     if output.suffix.lower() not in _FORMATS:
         problems.append(f"--output {output} must end in one of {', '.join(_FORMATS)}.")
+    names: list[str] = list(_ALWAYS)
     for run in options.runs or []:
         with collecting(problems):
-            runs[run] = read_metrics(run, only=("loss", "tokens_per_second"))
+            more = [name for name in first_names(run) if _is_drawn(name)]
+            names = list(dict.fromkeys([*names, *more]))[:_MOST_PANELS]
+            runs[run] = read_metrics(run, only=names)
             if not series(runs[run], "train", "loss")[0]:
                 problems.append(f"{run} has no loss on record.")
     if problems:
         raise UsageError(*problems)
     try:
         with replacing(output) as draft:
-            _figure(runs).savefig(draft, format=output.suffix[1:].lower(), dpi=120)
+            _figure(runs, names).savefig(draft, format=output.suffix[1:].lower(), dpi=120)
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}.") from error
     print(f"wrote {output}")
 
 
-def _figure(runs: dict[str, list[Record]]) -> Any:
-    figure = require("matplotlib.figure", "plot", "plot").Figure((11, 4), layout="constrained")
-    loss, speed = figure.subplots(1, 2)
-    lines = []
-    for records in runs.values():
-        lines += loss.plot(*series(records, "train", "loss"), ".-", markersize=2)
-        color = lines[-1].get_color()
-        loss.plot(*series(records, "validation", "loss"), "o", color=color, fillstyle="none")
-        speed.plot(*series(records, "train", "tokens_per_second"), ".-", markersize=2, color=color)
-    loss.set(title="loss (circles: validation)", xlabel="step")
-    speed.set(title="tokens per second", xlabel="step", ylim=0)
-    for label in loss.legend(lines, list(runs)).get_texts():
-        label.set_parse_math(False)  # A $ in a folder's name is not a formula.
+def _is_drawn(name: str) -> bool:
+    return name not in _NEVER and not name.endswith("learning_rate")
+
+
+def _figure(runs: dict[str, list[Record]], names: list[str]) -> Any:
+    rows = math.ceil(len(names) / 2)
+    size = (11, 1 + 3 * rows)
+    figure = require("matplotlib.figure", "plot", "plot").Figure(size, layout="constrained")
+    for place, name in enumerate(names, 1):
+        panel = figure.add_subplot(rows, 2, place)
+        lines = []
+        for records in runs.values():
+            lines += panel.plot(*series(records, "train", name), ".-", markersize=2)
+            style = {"color": lines[-1].get_color(), "fillstyle": "none"}
+            panel.plot(*series(records, "validation", name), "o", **style)
+        title = "loss (circles: validation)" if name == "loss" else name.replace("_", " ")
+        panel.set_title(title, parse_math=False)  # A $ in a name is not a formula.
+        panel.set(xlabel="step", ylim=0 if name == "tokens_per_second" else None)
+        if name == "loss":
+            for label in panel.legend(lines, list(runs)).get_texts():
+                label.set_parse_math(False)
     return figure

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: one JSON object on each line. It is only appended to, so a kill loses little."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,7 @@ def read_metrics(run: str | Path, only: Sequence[str] = ()) -> list[Record]:
 
     `only` names the numbers to keep. All of a long run's take much memory.
     """
-    path = Path(run, NAME) if Path(run).is_dir() else Path(run)
+    path = _path(run)
     names = ("event", "step", "version", *only)
     found = [{n: each[n] for n in names if n in each} if only else each for each in _records(path)]
     records = []
@@ -42,6 +43,16 @@ def read_metrics(run: str | Path, only: Sequence[str] = ()) -> list[Record]:
             require_known_version(record["version"], VERSION, path)
             last_valid_step = min(last_valid_step, record["step"])
     return records[::-1]
+
+
+def first_names(run: str | Path) -> list[str]:
+    """Of the numbers in a run's first records."""
+    records = itertools.islice(_records(_path(run)), 1000)
+    return [*{name: 0 for each in records for name in each if isinstance(each[name], int | float)}]
+
+
+def _path(run: str | Path) -> Path:
+    return Path(run, NAME) if Path(run).is_dir() else Path(run)
 
 
 def _records(path: Path) -> Iterator[Record]:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _UNSUPPORTED = f"""
     {FSDP} context_parallel_size expert_model_parallel_size num_layers_per_virtual_pipeline_stage
-    num_virtual_stages_per_pipeline_rank calculate_per_token_loss mock_data rampup_batch_size
+    num_virtual_stages_per_pipeline_rank calculate_per_token_loss rampup_batch_size
     step_batch_size_schedule full_validation multiple_validation_sets sequence_packing_scheduler
     logits_load_directory logits_save_directory cuda_graph_impl defer_embedding_wgrad_compute
     tp_comm_overlap overlap_moe_expert_parallel_comm fp8_param_gather freeze_all_layers ckpt_format
@@ -104,6 +104,8 @@ class Alignment(Task):
     def problems(self) -> Iterator[str]:
         command, args = self.command, self.args
         yield from command.refusing(_UNSUPPORTED, self.flag)
+        if not command.is_only_planned:
+            yield from command.refusing("mock_data", self.flag)
         if args.mtp_num_layers:
             yield f"{self.flag} does not train MTP depths. --mtp-num-layers 0 leaves them out."
         if args.dataloader_type not in (None, "single"):

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ext.compat import devices
 from megatron_ext.inference.decoding.requests import Row
 from megatron_ext.inference.options import DecodingOptions
+
+_BLOCK = 128
 
 
 def choose(
@@ -23,7 +26,7 @@ def choose(
     if any(banned):
         logits[_places(logits, banned)] = logits.new_full((), -torch.inf)
     if options.samples:
-        logits = _race(logits, rows, options)
+        return _race(_probabilities(logits, options), rows).tolist()
     return logits.max(dim=1).indices.tolist()
 
 
@@ -45,12 +48,7 @@ def _banned(row: Row, options: DecodingOptions, end_tokens: list[int]) -> list[i
     return banned
 
 
-def _race(logits: Tensor, rows: Sequence[Row], options: DecodingOptions) -> Tensor:
-    """Scores whose largest is a sample, as in `torch.multinomial`.
-
-    One draw from the cumulative sum would be cheaper, but rounding moves that sum by more than a
-    rare token's share. The batch would then change the sample.
-    """
+def _probabilities(logits: Tensor, options: DecodingOptions) -> Tensor:
     logits /= options.temperature or 1.0
     if options.top_k and options.top_k < logits.shape[1]:
         lowest = logits.topk(options.top_k).values[:, -1:]
@@ -59,10 +57,25 @@ def _race(logits: Tensor, rows: Sequence[Row], options: DecodingOptions) -> Tens
     if options.top_p and options.top_p < 1:
         lowest = _lowest_in_nucleus(probabilities, options.top_p)
         probabilities.masked_fill_(probabilities < lowest, 0)
-    noise = torch.empty_like(probabilities)
+    return probabilities
+
+
+def _race(probabilities: Tensor, rows: Sequence[Row]) -> Tensor:
+    """The largest of the probabilities over exponential noise is a sample.
+
+    Blocks of tokens race first, and then the winner's tokens, which takes few random numbers. One
+    draw from the cumulative sum would take fewer, but rounding moves that sum by more than a rare
+    token's share. The batch would then change the sample.
+    """
+    padded = F.pad(probabilities, (0, -probabilities.shape[1] % _BLOCK))
+    blocks = padded.unflatten(1, (-1, _BLOCK))
+    noise = blocks.new_empty(len(rows), blocks.shape[1] + _BLOCK)
     for row, own in zip(rows, noise, strict=True):
         own.exponential_(generator=row.random)
-    return probabilities.div_(noise.clamp_(min=torch.finfo(noise.dtype).tiny))
+    noise.clamp_(min=torch.finfo(noise.dtype).tiny)
+    block = (blocks.sum(dim=2) / noise[:, _BLOCK:]).argmax(dim=1)
+    inside = blocks[torch.arange(len(rows), device=block.device), block]
+    return block * _BLOCK + (inside / noise[:, :_BLOCK]).argmax(dim=1)
 
 
 def _lowest_in_nucleus(probabilities: Tensor, mass: float) -> Tensor:
