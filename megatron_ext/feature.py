@@ -190,7 +190,7 @@ class Task(Feature):
     packs_documents: ClassVar[bool] = False
     """Whether a sample holds several documents, with their `cu_seqlens`."""
     serves: ClassVar[str] = ""
-    """The dests of Megatron's flags that mean something only under this task."""
+    """The dests of flags that it reads, and that other runs note as idle."""
     passes_per_sample: ClassVar[int] = 1
     """For `plan`: how many sequences' activations a sample keeps."""
 

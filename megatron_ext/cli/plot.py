@@ -10,7 +10,8 @@ from megatron_ext.arguments.parser import build_tool_parser
 from megatron_ext.arguments.parsing import read_tool_command
 from megatron_ext.errors import UsageError, collecting, require
 from megatron_ext.files.atomic import replacing
-from megatron_ext.files.metrics import Record, first_names, read_metrics, series
+from megatron_ext.files.metrics import Record
+from megatron_ext.files.metrics_reader import first_names, read_metrics, series
 
 _FORMATS = (".png", ".svg", ".pdf")
 _ALWAYS = ("loss", "tokens_per_second")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.files.metrics import read_metrics, series
+from megatron_ext.files.metrics_reader import read_metrics, series
 from megatron_ext.preflight import rehearsal_rank
 from megatron_ext.preflight.toy import SAVED_STEP, STEPS, Toy
 from megatron_ext.toolkit.local_ranks import run_ranks

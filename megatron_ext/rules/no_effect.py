@@ -112,7 +112,7 @@ _NEVER_READ = """
     use_flash_attn openai_gelu onnx_safe vocab_extra_ids mask_prob short_seq_prob sample_rate
     exit_signal_handler_for_dataloader dist_ckpt_save_pre_mcore_014 enable_full_sharding_in_hsdp
     bert_ decoder_seq_length decoder_num_layers relative_attention_ max_tokens_to_oom
-    output_bert_embeddings inference_dynamic_ inference_max_ inprocess_ rl_ grpo_ langrl_ dino_
+    output_bert_embeddings inference_dynamic_ inference_max_ inprocess_ langrl_ dino_
     num_classes img_ num_channels patch_dim classes_fraction data_per_class_fraction head_lr_mult
     vision_backbone_type swin_backbone_type mask_type mask_factor iter_per_epoch
     deprecated_use_mcore_models use_dist_ckpt_deprecated dist_ckpt_format_deprecated
@@ -123,7 +123,7 @@ def idle_flags(command: Command) -> Iterator[str]:
     written = [
         dest
         for dest, setting in command.settings.items()
-        if setting.is_written and command.changed(dest)
+        if setting.is_written and command.changed(dest) and dest not in command.task.serves.split()
     ]
     by_reason: dict[str, list[str]] = defaultdict(list)
     for needed, is_met, names in _NEEDS:
@@ -133,8 +133,8 @@ def idle_flags(command: Command) -> Iterator[str]:
         needs = command.facts.get(dest, Facts()).needs
         if needs and not any(_is_met(command, need) for need in needs):
             by_reason[f"without {_any_of(needs)}"].append(dest)
-    unserved = [dest for dest in written if dest not in command.task.serves.split()]
-    by_reason["on a GPT in megatron-core 0.21"] = _among(unserved, _NEVER_READ)
+    by_reason["on a GPT in megatron-core 0.21"] = _among(written, _NEVER_READ)
+    by_reason[f"under --task {command.task.task_name}"] = _among(written, "rl_ grpo_")
 
     for reason, dests in by_reason.items():
         if flags := [command.flag(dest) for dest in written if dest in dests]:

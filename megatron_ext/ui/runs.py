@@ -21,6 +21,7 @@ from megatron_ext.compat import devices
 from megatron_ext.errors import UsageError
 from megatron_ext.files import metrics as metrics_file
 from megatron_ext.files.atomic import write_atomically
+from megatron_ext.files.metrics_reader import read_metrics, series
 from megatron_ext.files.text import read_text
 from megatron_ext.files.versions import require_known_version
 from megatron_ext.toolkit.local_ranks import rank_environment, start_detached
@@ -100,12 +101,12 @@ class Run:
     def losses(self) -> list[tuple[int, float, str]]:
         """The points of the loss plot: a step, its loss, and "train" or "validation"."""
         try:
-            records = metrics_file.read_metrics(self.folder)
+            records = read_metrics(self.folder)
         except UsageError:  # The run has not written any yet.
             return []
         points = []
         for event in ("train", "validation"):
-            steps, losses = metrics_file.series(records, event, "loss")
+            steps, losses = series(records, event, "loss")
             points += [(step, loss, event) for step, loss in zip(steps, losses, strict=True)]
         return points
 

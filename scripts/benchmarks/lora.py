@@ -24,7 +24,7 @@ def _result(seconds: list[float]) -> tuple[float, float]:
 
 def ours(model: str, folder: Path, steps: int) -> tuple[float, float]:
     from megatron_ext import pretrain
-    from megatron_ext.files.metrics import read_metrics, series
+    from megatron_ext.files.metrics_reader import read_metrics, series
 
     sys.stdout = sys.stderr
     pretrain(

@@ -19,7 +19,7 @@ from megatron_ext.checkpoints.retention import expired
 from megatron_ext.cli import main
 from megatron_ext.data.corpus import Corpus
 from megatron_ext.features.heartbeat import Watchdog
-from megatron_ext.files.metrics import read_metrics, series
+from megatron_ext.files.metrics_reader import read_metrics, series
 from tests.harness.checking import judged
 from tests.harness.corpora import write_corpus
 from tests.harness.runs import DROPOUT, TINY, largest_difference, train

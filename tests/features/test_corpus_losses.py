@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from megatron_ext.files.metrics import read_metrics, series
+from megatron_ext.files.metrics_reader import read_metrics, series
 from megatron_ext.inference.loading import open_checkpoint
 from tests.harness.corpora import EOD, write_documents
 from tests.harness.runs import TINY, attempt, train

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ext.files import metrics
+from megatron_ext.files.metrics_reader import read_metrics
 
 
 def test_nothing_but_json_is_written(tmp_path):
@@ -28,7 +29,7 @@ def test_a_restart_outdates_every_earlier_line_of_a_higher_step(tmp_path_factory
         for line, (event, step) in enumerate(events)
         if event != "start" and all(e != "start" or s >= step for e, s in events[line:])
     ]
-    assert metrics.read_metrics(path, only=["loss"]) == expected
+    assert read_metrics(path, only=["loss"]) == expected
 
 
 def test_restarts_do_not_multiply_the_work(tmp_path, monkeypatch):
@@ -42,5 +43,5 @@ def test_restarts_do_not_multiply_the_work(tmp_path, monkeypatch):
     lines = [{"event": e, "step": n, "version": 1} for n in range(200) for e in ("train", "start")]
     (tmp_path / "m").write_text("\n".join(map(json.dumps, lines)))
     monkeypatch.setattr(json, "loads", json.JSONDecoder(object_hook=Counted).decode)
-    assert len(metrics.read_metrics(tmp_path / "m")) == 200
+    assert len(read_metrics(tmp_path / "m")) == 200
     assert 200 <= len(looks) < 5 * len(lines)

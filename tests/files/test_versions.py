@@ -5,6 +5,7 @@ import pytest
 from megatron_ext.arguments.yaml import files as yaml_files
 from megatron_ext.errors import UsageError
 from megatron_ext.files import metrics
+from megatron_ext.files.metrics_reader import read_metrics
 
 
 def test_metrics(tmp_path, monkeypatch):
@@ -12,10 +13,10 @@ def test_metrics(tmp_path, monkeypatch):
     path, step = tmp_path / metrics.NAME, {"event": "train", "step": 1}
     metrics.append(path, {"event": "start", "step": 0, "version": 1})
     metrics.append(path, step)
-    assert metrics.read_metrics(tmp_path) == [step]
+    assert read_metrics(tmp_path) == [step]
     metrics.append(path, {"event": "start", "step": 1, "version": 3})
     with pytest.raises(UsageError, match="newer"):
-        metrics.read_metrics(tmp_path)
+        read_metrics(tmp_path)
 
 
 def test_configs(tmp_path, monkeypatch):

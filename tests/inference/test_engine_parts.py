@@ -110,6 +110,17 @@ def test_each_row_gets_the_token_that_transformers_gives_it_alone(either_branch)
         assert choose(logits, rows, options, [0]) == expected, options
 
 
+def test_tokens_of_many_blocks_are_drawn_by_their_probabilities():
+    tokens = [0, 127, 128, 200, 299]
+    shares = torch.tensor([0.1, 0.3, 0.05, 0.35, 0.2])
+    logits = torch.full((4000, 300), -torch.inf)
+    logits[:, tokens] = shares.log()
+    rows = [Row([1], 1, torch.Generator().manual_seed(seed)) for seed in range(4000)]
+    drawn = choose(logits, rows, DecodingOptions(temperature=1.0), [])
+    counts = torch.tensor([drawn.count(token) for token in tokens])
+    assert counts.sum() == 4000 and (counts / 4000 - shares).abs().max() < 0.025
+
+
 def test_packed_weights_give_the_same_products_within_their_budget():
     torch.manual_seed(0)
     weights, bias = list(torch.randn(2, 300, 256) / 16), torch.randn(300)

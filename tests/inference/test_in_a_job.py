@@ -15,7 +15,7 @@ from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.training.pretraining import Pretraining
 from tests.harness.ranks import dist_url
-from tests.harness.runs import DROPOUT, LLAMA, attempt, train
+from tests.harness.runs import DROPOUT, LATENT, LLAMA, attempt, train
 
 TOKENS = torch.arange(5, 37)[None]
 PROMPT = [3, 1, 4]
@@ -106,12 +106,32 @@ def test_each_stage_loads_its_part(other, corpus, ranks):
             assert (weight == weights[name.replace("layers.0", f"layers.{stage}")]).all(), name
 
 
-def test_on_transformer_engine_it_generates_without_a_cache(other, corpus, te_ranks):
+def test_on_transformer_engine_it_generates_alike(other, corpus, te_ranks):
     folder, logits, generated, _ = other
     flags = f"--data-path {corpus} {DROPOUT} --train-iters 3"
     ((losses, alone, found),) = te_ranks.run(1, with_second_model, flags, folder)
     assert losses == alone and found["logits"] == pytest.approx(logits, abs=1e-4)
     assert found["generated"] == generated
+
+
+def with_and_without_a_cache(folder, kernels):
+    with open_checkpoint(
+        folder, f"--transformer-impl={kernels}", f"--dist-url={dist_url()}"
+    ) as model:
+        cached = continuation(model)
+        tokens = torch.tensor([PROMPT + cached[:-1]])
+        return model.has_cache, cached, model.logits(tokens)[0, 2:].argmax(dim=1).tolist()
+
+
+@pytest.mark.parametrize(
+    "model", [f"{LLAMA} --window-size 2,0 --softmax-type learnable --qk-layernorm", LATENT]
+)
+def test_transformer_engines_layers_decode_with_a_cache(model, corpus, te_ranks, tmp_path):
+    train(model, f"--num-layers 2 --train-iters 1 --data-path {corpus} --save {tmp_path}")
+    ((has_cache, cached, whole),) = te_ranks.run(
+        1, with_and_without_a_cache, tmp_path, "transformer_engine"
+    )
+    assert has_cache and cached == whole == with_and_without_a_cache(tmp_path, "torch")[2]
 
 
 def continuation_with_own_rounding(folder):

@@ -49,7 +49,7 @@ class PairTask(Alignment):
         args = self.args
         if self.command.opens_files and sample_length(args) and args.tokenizer_type:
             with collecting([]):  # Opening the files reports it.
-                held_out = len(self.splits[1]) or len(self.splits[2])
+                held_out = max(map(len, self.splits[1:]))
                 self.command.set_default(eval_iters=math.ceil(held_out / self._validation_batch))
 
     @property
@@ -90,9 +90,14 @@ class PairTask(Alignment):
             numbers: Any = range(first, first + len(rows))
             first += len(rows)
             if split != Split.train:  # So that a validation is one whole pass.
-                numbers = [*numbers, *[FILLER] * (-len(rows) % self._validation_batch)]
+                numbers = [*numbers, *[FILLER] * (self._pass_length(len(rows)) - len(rows))]
             datasets.append(Cycled(numbers, split, count, self.args.seed) if len(rows) else None)
         return datasets
+
+    def _pass_length(self, pairs: int) -> int:
+        """Megatron gives validation and test the same number of batches."""
+        batch = self._validation_batch
+        return batch * max(math.ceil(pairs / batch), self.args.eval_iters)
 
     def forward_step(self, run: Run) -> Callable[..., Any]:
         def step(iterator: Iterator[Tensor], model: Any) -> tuple[Any, Callable[..., Any]]:

@@ -25,6 +25,7 @@ Row = dict[str, Any]
 
 _PROMPT_KEYS = ("prompt", "messages", "conversations")
 _SETTING_KEYS = ("system", "tools", "chat_template_kwargs")
+_LIKE_A_PROMPT = ("question", "query", "problem", "context", *_SETTING_KEYS)
 _NEEDS_A_PAIR = (
     'a row needs "chosen" and "rejected", or "messages" with "rejected_response" or '
     '"rejected_messages"'
@@ -46,6 +47,22 @@ class AnswerReader(ConversationReader):
         self.is_plain = is_plain
         self.is_scored = is_scored
         self.variant = f"{type(self).__name__} {is_plain} {is_scored}"
+
+    def take_prompt(self, left: Row) -> Any:
+        """A text, messages, or `None`."""
+        for key in _PROMPT_KEYS:
+            if left.get(key):
+                value = messages_or_text(left.pop(key), key)
+                if not isinstance(value, str | list):
+                    raise InvalidRecord(f'"{key}" must be a text, or a list of messages.')
+                return value
+        if not (left.get("instruction") or left.get("input")):
+            return None
+        keys = [key for key in ("instruction", "input", "history") if key in left]
+        chat = read_row({"instruction": "", "output": "?"} | {key: left.pop(key) for key in keys})
+        if not chat.is_pair:
+            return chat.messages[:-1]
+        return chat.messages[0]["content"] + chat.separator * self.goes_without_template(chat)
 
     def goes_without_template(self, chat: Conversation) -> bool:
         return chat.is_pair and (self.is_plain or not self.encoder.template)
@@ -77,22 +94,45 @@ class PairReader(AnswerReader):
         margin = _margin(left.pop("margin", 0))
         if margin and not self.is_scored:
             notes.add("have a margin, which only a reward model's loss takes")
-        prompt, chosen, rejected = _take_pair(left, row)
-        if chosen == rejected:
-            notes.add("have the same answer as chosen and as rejected, and are left out")
-            return []
+        settings = {key: left.pop(key) for key in _SETTING_KEYS if key in left}
+        prompt, chosen, rejected = self._take_pair(left, row)
+        notes.update(f"have the key {key!r}, which is not read" for key in left if left[key] != "")
         is_text = isinstance(chosen, str) and isinstance(rejected, str)
         if is_text and prompt is None:
-            notes.update(f"have the key {key!r}, which is not read" for key in left)
+            _require_no_prompt(left | settings)
             start = _prompt_length(chosen, rejected)
             examples = [self.joined(text[:start], text[start:]) for text in (chosen, rejected)]
-            return [EncodedRow(examples, margin)]
-        if not is_text:
-            prompt, chosen, rejected = self._as_messages(prompt, chosen, rejected)
-        chats = (
-            read_row(left | {"prompt": prompt, "completion": each}) for each in (chosen, rejected)
+        else:
+            if not is_text:
+                prompt, chosen, rejected = self._as_messages(prompt, chosen, rejected)
+            rows = (settings | {"prompt": prompt, "completion": x} for x in (chosen, rejected))
+            examples = [self.encode_answer(read_row(each), notes) for each in rows]
+        if np.array_equal(examples[0].tokens, examples[1].tokens):
+            notes.add("have the same answer as chosen and as rejected, and are left out")
+            return []
+        return [EncodedRow(examples, margin)]
+
+    def _take_pair(self, left: Row, row: Row) -> tuple[Any, Any, Any]:
+        """The prompt, if it stands apart, the chosen answer and the rejected one."""
+
+        def take(key: str) -> Any:
+            value = messages_or_text(left.pop(key), key)
+            if isinstance(value, dict):  # ShareGPT's is one message.
+                return [value]
+            if not isinstance(value, str | int | list) or value == []:
+                raise InvalidRecord(f'"{key}" must be a text, or a list of messages.')
+            return value if isinstance(value, list) else str(value)
+
+        if "chosen" in left and "rejected" in left:
+            return self.take_prompt(left), take("chosen"), take("rejected")
+        if "messages" in left and "rejected_messages" in left:
+            return None, take("messages"), take("rejected_messages")
+        if "messages" in left and "rejected_response" in left:
+            messages = as_turns("user", take("messages"))
+            return messages[:-1], messages[-1:], take("rejected_response")
+        raise InvalidRecord(
+            f"{_NEEDS_A_PAIR}. It has {listed_keys(row)}; --data-columns maps others."
         )
-        return [EncodedRow([self.encode_answer(chat, notes) for chat in chats], margin)]
 
     def _as_messages(self, prompt: Any, *answers: Any) -> tuple[list[Any], list[Any], list[Any]]:
         """The messages that both conversations begin with, and the rest of each."""
@@ -111,7 +151,7 @@ class PromptReader(AnswerReader):
     def encode_row(self, row: Row, place: str, notes: set[str]) -> list[EncodedRow]:
         columns = renamed(row, self.columns)
         settings = {key: columns[key] for key in _SETTING_KEYS if key in columns}
-        prompt = _take_prompt(columns)
+        prompt = self.take_prompt(columns)
         if not prompt:
             raise InvalidRecord(
                 f'a row needs a "prompt", "messages" or an "instruction". It has '
@@ -148,37 +188,13 @@ def _margin(value: Any) -> float:
     return margin
 
 
-def _take_prompt(left: Row) -> Any:
-    """A text, messages, or `None`."""
-    for key in _PROMPT_KEYS:
-        if left.get(key):
-            value = messages_or_text(left.pop(key), key)
-            if not isinstance(value, str | list):
-                raise InvalidRecord(f'"{key}" must be a text, or a list of messages.')
-            return value
-    parts = [left.pop(key, "") for key in ("instruction", "input")]
-    return "\n".join(str(part) for part in parts if part) or None
-
-
-def _take_pair(left: Row, row: Row) -> tuple[Any, Any, Any]:
-    """The prompt, if it stands apart, the chosen answer and the rejected one."""
-
-    def take(key: str) -> Any:
-        value = messages_or_text(left.pop(key), key)
-        if isinstance(value, dict):  # ShareGPT's is one message.
-            return [value]
-        if not isinstance(value, str | int | list) or value == []:
-            raise InvalidRecord(f'"{key}" must be a text, or a list of messages.')
-        return value if isinstance(value, list) else str(value)
-
-    if "chosen" in left and "rejected" in left:
-        return _take_prompt(left), take("chosen"), take("rejected")
-    if "messages" in left and "rejected_messages" in left:
-        return None, take("messages"), take("rejected_messages")
-    if "messages" in left and "rejected_response" in left:
-        messages = as_turns("user", take("messages"))
-        return messages[:-1], messages[-1:], take("rejected_response")
-    raise InvalidRecord(f"{_NEEDS_A_PAIR}. It has {listed_keys(row)}; --data-columns maps others.")
+def _require_no_prompt(left: Row) -> None:
+    """Of two texts that are taken to have their prompt in them."""
+    if key := next((key for key in _LIKE_A_PROMPT if left.get(key)), None):
+        raise InvalidRecord(
+            f"it has {key!r} but no prompt, so its answers would be trained alone. Name the "
+            "prompt's column, as in --data-columns prompt=question."
+        )
 
 
 def _whole_conversation(prompt: Any, answer: Any) -> list[Any]:

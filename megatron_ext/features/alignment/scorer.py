@@ -39,7 +39,8 @@ class Scorer(GPT):
     post_process: bool
 
     def __init__(self, **gpt_arguments: Any) -> None:
-        super().__init__(**gpt_arguments | {"fused_loss": False})
+        gpt_arguments["fused_loss"] = False
+        super().__init__(**gpt_arguments)
         if self.post_process:
             self.score = _Head(self.output_layer.weight.detach())
             self._modules["output_layer"] = None

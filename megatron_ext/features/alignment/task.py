@@ -20,6 +20,7 @@ from megatron_ext.errors import Omission, Problem, UsageError
 from megatron_ext.feature import Task
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.models.builder import GPTConfig
+from megatron_ext.rules.values import check_ranges
 from megatron_ext.toolkit.adapters import freezes_base
 from megatron_ext.toolkit.defaults import set_defaults
 from megatron_ext.training.run import Run
@@ -48,6 +49,7 @@ _LORA_RATE = 10  # Times the rate of a whole model.
 class Alignment(Task):
     switch = "megatron_ext_task"
     packs_documents = True
+    serves = " chat_template data_columns "
     usual_rate: ClassVar[float]
     compares_passes: ClassVar[bool] = True
     """Whether it holds one forward pass against another, which dropout would spoil."""
@@ -79,20 +81,24 @@ class Alignment(Task):
             "num_workers": 0,  # A sample is only a number.
         }
 
-    def find_model(self) -> None:
-        from megatron_ext.rules.values import check_ranges
+    def set_defaults(self) -> None:
+        if self.is_chosen() and not self.args.hf_model:
+            self.command.override("use_checkpoint_args", True, f"{self.flag}'s default")
 
+    def find_model(self) -> None:
         args = self.args
         check_ranges(self.command)
-        defaults = self.usual_flags()
         if not (args.load or args.pretrained_checkpoint):
             raise UsageError(
                 *self.command.problems,
                 f"{self.flag} needs a model to start from: --hf-model or --pretrained-checkpoint.",
             )
-        if not args.hf_model and self.command.opens_files:
-            defaults["use_checkpoint_args"] = True
-        set_defaults(self.command, defaults, self.flag)
+        set_defaults(self.command, self.usual_flags(), self.flag)
+
+    def restore(self, stored: Namespace) -> None:
+        """The model is asked as the stage before has taught it."""
+        if self.is_on() and getattr(stored, "chat_template", None):
+            self.command.inherit("chat_template", stored.chat_template)
 
     def adapt(self) -> None:
         args = self.args
@@ -112,6 +118,8 @@ class Alignment(Task):
             yield f"{self.flag} does not support {command.spell('dataloader_type')}."
         if args.moe_expert_capacity_factor or args.moe_input_jitter_eps:
             yield f"{self.flag} needs routers that drop no tokens, and have no jitter."
+        for kind in {"sinkhorn", "quantile_balancing"} & set(_balancing_kinds(args)):
+            yield f"{self.flag} does not support {kind}, which routes a token by its batch."
         for dest in filter(command.user_wrote, _DROPOUTS if self.compares_passes else ()):
             if getattr(args, dest):
                 reason = f"{self.flag} compares forward passes, so it cannot have dropout"
@@ -148,8 +156,10 @@ class Alignment(Task):
         loaded = inputs.checkpoint
         if loaded is None:
             yield f"{self.flag} needs a model to start from, and there is no checkpoint."
-        elif loaded.is_resumed and _task_of(loaded.args) != self.task_name:
+        elif loaded.is_resumed and task_of(loaded.args) != self.task_name:
             yield f"{loaded.folder} is not of {self.flag}. To start from it, add --finetune."
+        elif loaded.is_resumed:
+            self.command.notices += self._changes_since(loaded.args)
         if not (len(self.splits[0]) or args.skip_train):
             yield "no training row is left. Check --split and --seq-length."
         if args.skip_train and not len(self.splits[1]):
@@ -159,6 +169,14 @@ class Alignment(Task):
             self.command.override("lora_dropout", 0.0)
         self.vocabulary = inputs.tokenizer.vocab_size + args.extra_vocab_size
 
+    def _changes_since(self, stored: Namespace | None) -> Iterator[str]:
+        own = [dest for group in self.own_options for dest in group.facts()]
+        for dest in [*own, *self.serves.split()]:
+            now = getattr(self.args, dest)
+            was = getattr(stored, dest, now)
+            if was != now and dest != "chat_template":  # Its path is stored in another form.
+                yield f"{self.command.flag(dest)} was {was}, and is {now} from here on."
+
     # The run.
 
     def callbacks(self, run: Run) -> dict[str, Callback]:
@@ -166,7 +184,7 @@ class Alignment(Task):
 
     def stored(self) -> dict[str, Any]:
         """So that whoever generates with the model stops where its answers have ended."""
-        has_rows = self.command.opens_files and self.command.reads_data
+        has_rows = self.is_on() and self.command.opens_files and self.command.reads_data
         return {"turn_end_tokens": self.reader.encoder.stop_tokens()} if has_rows else {}
 
     def shrink(self, toy: Toy) -> None:
@@ -178,7 +196,12 @@ class Alignment(Task):
         toy.changes |= {"seq_length": length, "max_position_embeddings": length}
 
 
-def _task_of(stored: Namespace | None) -> str | None:
+def _balancing_kinds(args: Namespace) -> list[str]:
+    kinds = args.moe_router_load_balancing_type if args.num_experts else []
+    return [kinds] if isinstance(kinds, str) else kinds
+
+
+def task_of(stored: Namespace | None) -> str | None:
     return getattr(stored, "megatron_ext_task", None)
 
 

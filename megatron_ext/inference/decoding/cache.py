@@ -177,6 +177,9 @@ def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]
     cached = {type(each): _CachedAttention for each in gpt.modules() if can_be_cached(each)}
     stand_ins = {**cached, **stand_ins}
     with ExitStack() as undo, without_cudnn(device):
+        # Latent attention's fused RoPE takes the new tokens to be a text's first.
+        undo.callback(setattr, gpt.config, "apply_rope_fusion", gpt.config.apply_rope_fusion)
+        gpt.config.apply_rope_fusion = False
         for owner in list(gpt.modules()):
             for name, child in list(owner.named_children()):
                 kind = _ShiftedRotary if name == "rotary_pos_emb" else stand_ins.get(type(child))

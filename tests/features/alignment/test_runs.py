@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ from tests.features.alignment.tiny import (
     write_rows,
 )
 from tests.harness.checking import judged
-from tests.harness.runs import attempt, stored_weights
+from tests.harness.runs import attempt, stored_weights, train
 
 pytestmark = pytest.mark.slow
 
@@ -223,6 +224,69 @@ def test_dpo_with_experts_starts_at_ln_2_and_knows_its_pairs(imported, files, tm
     assert align(flags, way_out).losses[0] == pytest.approx(math.log(2))
 
 
+def test_each_stage_reads_text_as_the_one_before_was_taught(files, tmp_path):
+    (template := tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}[{{ m.content }}<|end|>{% endfor %}"
+        "{{ '[' * add_generation_prompt }}"
+    )
+    templated = BASE.replace("--plain-text", "")
+    align(flags_of("reward", files), f"--save {tmp_path}/rm")
+    train(flags_of("dpo", files), f"--chat-template {template} --save {tmp_path}/a", base=templated)
+    prompts = []
+    own = f"--pretrained-checkpoint {tmp_path}/a --reward-model {tmp_path}/rm --split 1,1,0"
+    sampler = f"--rollout-sampler {PLUGINS}:by_seed --sample-answers-dir {tmp_path}/out"
+    with mock.patch.object(plugins, "by_seed", recording(plugins.by_seed, prompts)):
+        train(flags_of("grpo", files), own, sampler, "--train-iters 1", base=templated)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(files / "source")
+    assert prompts[-1] == tokenizer.encode("[Ten<|end|>[")
+    judge = exported(tmp_path / "rm", classifier)
+    for each in answers_in(tmp_path / "out"):
+        ids = torch.tensor([tokenizer.encode(f"{each['prompt']}{each['completion']}<eos>")])
+        assert each["rewards"][f"{tmp_path}/rm"] == pytest.approx(judge(ids).logits.item(), 1e-3)
+
+
+def recording(make_sampler, seen):
+    def make(*arguments):
+        sample = make_sampler(*arguments)
+        return lambda prompts, seeds: (seen.extend(prompts), sample(prompts, seeds))[1]
+
+    return make
+
+
+def test_validation_and_test_are_each_one_whole_pass(files, tmp_path):
+    """The test split is three batches, of which only the last has the other pairs."""
+    rows = write_rows(tmp_path / "test.jsonl", [PAIRS[0]] * 8 + PAIRS[1:])
+    data = f"--valid-data-path {files}/pairs.jsonl --test-data-path {rows} --skip-train"
+    align(f"--task reward --load {files}/judge {data} --metrics-file {tmp_path}/metrics.jsonl")
+    judge = classifier(files / "judge.hf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(files / "source")
+
+    def score(row, key):
+        return judge(torch.tensor([tokenizer.encode(f"{row['prompt']}{row[key]}<eos>")])).logits
+
+    gaps = [(score(row, "chosen") - score(row, "rejected")).item() for row in PAIRS]
+    assert metrics(tmp_path, "validation")[0]["margin"] == pytest.approx(np.mean(gaps), abs=1e-5)
+    assert metrics(tmp_path, "test")[0]["margin"] == pytest.approx(
+        np.average(gaps, weights=[8, 1, 1, 1]), abs=1e-5
+    )
+
+
+def test_ppo_goes_on_under_other_flags(files, tmp_path, capsys):
+    flags = f"{flags_of('ppo', files)} --save-interval 1"
+    align(flags, f"--save {tmp_path}/a")
+    colder = f"--load {tmp_path}/a --ckpt-step 1 --rl-default-temperature 0.5 --save {tmp_path}/b"
+    align(flags, colder)
+    assert "--rl-default-temperature was 1.0, and is 0.5" in capsys.readouterr().err
+    resumed = metrics(tmp_path / "b")[0]
+    assert resumed["clipped share"] == 0 and resumed["kl"] != 0  # The first batch had no KL.
+    assert [each["kl coefficient"] for each in metrics(tmp_path / "a")] == pytest.approx([0.05] * 2)
+
+    align(flags, f"--pretrained-checkpoint {tmp_path}/a --critic-lr 1e-12 --save {tmp_path}/c")
+    before, after = (stored_weights(tmp_path / run / "iter_0000002") for run in "ac")
+    assert abs(after["critic.score.weight"] - before["critic.score.weight"]).max() < 1e-9
+    assert before["critic.score.weight"].any()
+
+
 def test_long_rows_are_counted_and_left_out(files):
     notices = judged(f"{flags_of('dpo', files)} --seq-length 20", BASE).notices
     assert "training: 4 rows, of which 2 are left out for having more than 20" in " ".join(notices)
@@ -242,19 +306,24 @@ def test_long_rows_are_counted_and_left_out(files):
         ("grpo", "--reward-function nowhere.py:f", "--reward-function nowhere.py: no such"),
         ("grpo", "--reward-model {files}/source", "scores would be random"),
         ("grpo", "--reward-model {files}/base", "holds no reward model"),
+        ("grpo", "--reward-function {plugins}:from_column", "needs 'bonus'"),
+        ("grpo", "--world-size 16", "Raise --grpo-prompts-per-step"),
+        ("dpo", "--num-experts 2 --moe-router-load-balancing-type sinkhorn", "support sinkhorn"),
         ("ppo", "--rollout-max-new-tokens 64", "leaves no room"),
         ("ppo", "--critic-model {files}/base", "holds no reward model"),
     ],
 )
 def test_mistakes_show_before_the_run(task, flags, message, files):
-    errors = judged(f"{flags_of(task, files)} {flags.format(files=files)}", BASE).errors
+    errors = judged(
+        f"{flags_of(task, files)} {flags.format(files=files, plugins=PLUGINS)}", BASE
+    ).errors
     assert message in " ".join(errors)
 
 
 def test_check_and_plan(files):
     counts = {}
     for task in ("reward", "dpo", "grpo", "ppo"):
-        findings = judged(flags_of(task, files), "")
+        findings = judged(f"{flags_of(task, files)} --data-columns prompt=prompt", "")
         assert findings.errors == [] and "no effect" not in " ".join(findings.notices)
         counts[task] = plan(f"--task {task} --hf-model {files}/source".split())[0]["parameters"]
         assert plan(flags_of(task, files).split())[0]["parameters"] == counts[task]

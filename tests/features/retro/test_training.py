@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_ext.cli import main
-from megatron_ext.files.metrics import read_metrics
+from megatron_ext.files.metrics_reader import read_metrics
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
 from megatron_ext.inference.options import DecodingOptions

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from megatron_ext.chat.conversations import Example
 from megatron_ext.chat.packing import PackedSamples, Packing
 from megatron_ext.features.sft.rouge import rouge
-from megatron_ext.files.metrics import read_metrics, series
+from megatron_ext.files.metrics_reader import read_metrics, series
 from megatron_ext.toolkit.cycling import Epochs
 from tests.harness.checking import judged
 from tests.harness.runs import largest_difference, train

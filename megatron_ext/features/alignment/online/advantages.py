@@ -21,6 +21,8 @@ class Targets(Callback):
     def __init__(self, options: PPOOptions) -> None:
         self.options = options
         self.kl_coefficient = options.ppo_kl_coefficient
+        self.applied_coefficient = self.kl_coefficient
+        """The one that the current batch's rewards have, before it was adapted to that batch."""
         self.count = 0
         self.mean = 0.0
         self.squares = 0.0
@@ -28,16 +30,19 @@ class Targets(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         moments = [self.count, self.mean, self.squares]
-        return {"version": VERSION, "kl_coefficient": self.kl_coefficient, "moments": moments}
+        state = {"version": VERSION, "moments": moments, "applied": self.applied_coefficient}
+        return state | {"kl_coefficient": self.kl_coefficient}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require_known_version(state["version"], VERSION, "PPO's state")
         self.count, self.mean, self.squares = state["moments"]
+        self.applied_coefficient = state["applied"]
         if self.options.ppo_kl_target and state["kl_coefficient"]:  # A fixed one is the flag's.
             self.kl_coefficient = state["kl_coefficient"]
 
     def set_for(self, batch: list[Rollout]) -> None:
         options = self.options
+        self.applied_coefficient = self.kl_coefficient
         scores = self._scores(np.array([each.reward for each in batch]))
         log_ratios = [_log_ratios(each) for each in batch]
         rewards = [-self.kl_coefficient * each for each in log_ratios]

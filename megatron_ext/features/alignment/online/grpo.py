@@ -18,7 +18,7 @@ from megatron_ext.features.alignment.online.options import (
     RolloutOptions,
 )
 from megatron_ext.features.alignment.online.rollouts import Rollout, joined
-from megatron_ext.features.alignment.online.task import SAMPLING, OnlineTask, Report, clipped_losses
+from megatron_ext.features.alignment.online.task import OnlineTask, Report, clipped_losses
 from megatron_ext.features.alignment.options import TextOptions
 from megatron_ext.features.alignment.packing import Packed
 
@@ -42,7 +42,7 @@ class GRPO(OnlineTask):
     name = "GRPO"
     task_name = "grpo"
     own_options = (GRPOOptions, RolloutOptions, RewardOptions, TextOptions)
-    serves = SAMPLING + " ".join(_RANGES)
+    serves = f"{OnlineTask.serves} {' '.join(_RANGES)}"
 
     @property
     def prompts_per_batch(self) -> int:

@@ -140,13 +140,16 @@ class RolloutLoop(Callback):
     def state_dict(self) -> dict[str, Any]:
         is_spent = get_train_state().consumed_train_samples >= self._end
         rollouts = [] if is_spent else [each.as_state() for each in self.batch]
-        return {"version": VERSION, "first": self.first, "rollouts": rollouts}
+        state = {"version": VERSION, "first": self.first, "rollouts": rollouts}
+        return state | {"temperature": self.task.args.rl_default_temperature}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require_known_version(state["version"], VERSION, "the rollouts")
         batch = [Rollout.from_state(each) for each in state["rollouts"]]
         has_all = not self.reference or all("reference" in each.per_token for each in batch)
-        self._begin(state["first"], batch if has_all else [])  # A KL penalty may be new.
+        is_alike = state["temperature"] == self.task.args.rl_default_temperature
+        # Under a new KL penalty or temperature, its log-probabilities are of no use.
+        self._begin(state["first"], batch if has_all and is_alike else [])
 
     # Validation.
 

@@ -11,7 +11,7 @@ class RolloutOptions(Options):
     """How answers are sampled."""
 
     rollout_max_new_tokens: int = option(256, at_least=1, toy=4)
-    """The most tokens in an answer."""
+    """The most tokens in an answer. The default shrinks to half of --seq-length."""
 
     rollout_batch_size: int = option(64, at_least=1)
     """The answers that a rank decodes at once."""

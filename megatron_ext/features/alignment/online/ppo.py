@@ -26,10 +26,10 @@ from megatron_ext.features.alignment.online.options import (
     RolloutOptions,
 )
 from megatron_ext.features.alignment.online.rollouts import Rollout, joined
-from megatron_ext.features.alignment.online.task import SAMPLING, OnlineTask, Report, clipped_losses
+from megatron_ext.features.alignment.online.task import OnlineTask, Report, clipped_losses
 from megatron_ext.features.alignment.options import TextOptions
 from megatron_ext.features.alignment.packing import Packed
-from megatron_ext.features.alignment.task import ratio
+from megatron_ext.features.alignment.task import ratio, task_of
 from megatron_ext.job.inputs import Inputs
 from megatron_ext.models.builder import GPTConfig
 from megatron_ext.toolkit.adapters import leave_out
@@ -47,7 +47,6 @@ class PPO(OnlineTask):
     name = "PPO"
     task_name = "ppo"
     own_options = (PPOOptions, CriticOptions, RolloutOptions, RewardOptions, TextOptions)
-    serves = SAMPLING
     passes_per_sample = 2
     usual_rate = 3e-6
 
@@ -86,7 +85,8 @@ class PPO(OnlineTask):
     def open_files(self, inputs: Inputs) -> Iterator[str]:
         args = self.args
         problems = list(super().open_files(inputs))
-        self.is_new = not (inputs.checkpoint and inputs.checkpoint.is_resumed)
+        if (loaded := inputs.checkpoint) and task_of(loaded.args) == self.task_name:
+            self.is_new = bool(args.critic_model) and not loaded.is_resumed
         if args.critic_model and self.is_new:
             with collecting(problems):
                 problems += self._unfit_critic()
@@ -162,7 +162,7 @@ class PPO(OnlineTask):
         value_losses = self._value_losses(rollouts, packed.scores(unwrap_model(model).critic))
         loss = (losses + args.ppo_value_weight * value_losses).sum() / self.tokens_in_step
         report["value loss"] = ratio(value_losses.sum(), len(value_losses))
-        report["kl coefficient"] = ratio(loss.new_tensor(self.targets.kl_coefficient), 1)
+        report["kl coefficient"] = ratio(loss.new_tensor(self.targets.applied_coefficient), 1)
         if self.corpus:
             pretraining = self._pretraining_losses(model, self.corpus, numbers)
             tokens = len(self.loop.step) * args.seq_length

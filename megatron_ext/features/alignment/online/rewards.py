@@ -7,24 +7,28 @@ import itertools
 import math
 import numbers
 import traceback
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from megatron.training.argument_utils import tokenizer_config_from_args
 from megatron.training.checkpointing import checkpoint_exists
 
 from megatron_ext.chat.rows import read_row
 from megatron_ext.checkpoints.finding import require_step, run_and_step
 from megatron_ext.checkpoints.score_head import has_score_head
-from megatron_ext.checkpoints.stored_args import read_stored_args
+from megatron_ext.checkpoints.stored_args import read_stored_args, tokenizer_paths
+from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import RunFailure, UsageError
 from megatron_ext.features.alignment.packing import Packed
 from megatron_ext.features.alignment.rows import AnswerReader
 from megatron_ext.features.alignment.scorer import scored_place
 from megatron_ext.inference.frozen_model import load_frozen_model
 from megatron_ext.job.start import Job
+from megatron_ext.preprocess.options import ConversationOptions
 from megatron_ext.registry import load_plugin
 
 
@@ -108,6 +112,17 @@ class Function:
             )
         return [each.item() if hasattr(each, "item") else each for each in rewards]
 
+    def unmet(self, columns: Collection[str]) -> Iterator[str]:
+        """What is wrong with its parameters, for rows that have these columns."""
+        given = ["prompts", "completions", "completion_ids", *columns]
+        for each in inspect.signature(self.function).parameters.values():
+            is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if is_named and each.default is each.empty and each.name not in given:
+                yield (
+                    f"--reward-function {self.name} needs {each.name!r}. It gets a list for each "
+                    f"of {', '.join(given)}."
+                )
+
     def _fails(self, answer: Answer, columns: set[str]) -> bool:
         try:
             self._call([answer], columns)
@@ -139,11 +154,11 @@ def is_checkpoint(path: str) -> bool:
     return checkpoint_exists(run_and_step(path, None)[0])
 
 
-def stored_reward_model(args: Any, flag: str, path: str) -> Any:
+def stored_reward_model(args: Namespace, flag: str, path: str) -> Any:
     """The arguments in a checkpoint, which must be a reward model's."""
     require_step(path, None, [], flag)
     _, stored = read_stored_args(
-        type(args)(**vars(args) | {"load": path, "ckpt_step": None}), "load"
+        Namespace(**vars(args) | {"load": path, "ckpt_step": None}), "load"
     )
     if not has_score_head(stored):
         raise UsageError(f"{flag} {path} holds no reward model. --task reward trains one.")
@@ -155,11 +170,18 @@ class OwnModel:
 
     is_sharded = True
 
-    def __init__(self, path: str, args: Any, reader: AnswerReader) -> None:
+    def __init__(self, path: str, args: Namespace) -> None:
         self.name = path
-        self.reader = reader
         self.size = args.micro_batch_size
         stored = stored_reward_model(args, "--reward-model", path)
+        vars(stored).update(tokenizer_paths(stored, run_and_step(path, None)[0]))
+        stored.trust_remote_code = args.trust_remote_code  # A checkpoint cannot opt in.
+        tokenizer = build_tokenizer(tokenizer_config_from_args(stored), stored.eod_token)
+        is_plain = getattr(stored, "plain_text", args.plain_text)  # An import does not say.
+        options = ConversationOptions(stored.chat_template)
+        self.reader = AnswerReader(
+            tokenizer, options, args.data_cache_path, is_plain, is_scored=True
+        )
         self.pad_token = stored.score_head["pad_token"]
         self.positions = stored.max_position_embeddings
 

@@ -33,12 +33,13 @@ if TYPE_CHECKING:
     from megatron_ext.features.alignment.splits import Rows
     from megatron_ext.preflight.toy import Toy
 
-SAMPLING = " rl_default_temperature rl_default_top_p rl_default_top_k rl_prompts_per_eval "
 _UNSUPPORTED = f"""
     {SPLIT_FORWARD} fp8 fp4 loss_spike_factor grpo_filter_groups_with_same_reward langrl_env_config
     rl_partial_rollouts rl_rollout_only rl_inference_logprobs_is_correction
 """
+# Megatron's own flags.
 _RANGES = {
+    "rl_default_top_k": Range(at_least=-1),
     "rl_default_temperature": Range(above=0),
     "rl_default_top_p": Range(at_least=0, at_most=1),
     "rl_prompts_per_eval": Range(at_least=1),
@@ -51,6 +52,7 @@ Report = dict[str, Tensor]
 
 class OnlineTask(Alignment):
     has_own_activations = True
+    serves = Alignment.serves + " ".join(_RANGES)
     usual_rate = 1e-6
 
     sources: list[Source]
@@ -130,6 +132,12 @@ class OnlineTask(Alignment):
             self.command.check_range(dest, allowed)
         super().find_model()
 
+    def adapt(self) -> None:
+        super().adapt()
+        if length := sample_length(self.args):
+            most = min(self.args.rollout_max_new_tokens, max(1, length // 2))
+            self.command.set_default(rollout_max_new_tokens=most)
+
     def problems(self) -> Iterator[str]:
         args = self.args
         yield from super().problems()
@@ -141,7 +149,15 @@ class OnlineTask(Alignment):
             yield "a reward is named twice. --reward-weights makes one count more."
         if len(self.weights) != len(names) or not all(map(math.isfinite, self.weights)):
             yield f"--reward-weights needs {len(names)} numbers, those of the models first."
-        if (samples := self.rollouts_per_batch * self.epochs) % global_batch(args):
+        if names and not any(self.weights):
+            yield "--reward-weights are all 0, so no answer would be better than another."
+        replicas = data_parallel_size(args)
+        if self.rollouts_per_batch < replicas:
+            yield Omission(
+                f"a rollout batch has {self.rollouts_per_batch} answers for {replicas} replicas. "
+                f"Raise --{self.task_name}-prompts-per-step."
+            )
+        elif (samples := self.rollouts_per_batch * self.epochs) % global_batch(args):
             yield (
                 f"a rollout batch is trained on as {samples} samples ({self.prompts_per_batch} "
                 f"prompts x {self.group_size} answers x {self.epochs} passes), which "
@@ -176,7 +192,7 @@ class OnlineTask(Alignment):
     def reader(self) -> AnswerReader:
         from megatron_ext.features.alignment.rows import PromptReader
 
-        return self.open_reader(PromptReader, is_scored=True)
+        return self.open_reader(PromptReader)
 
     @functools.cached_property
     def splits(self) -> list[Rows]:
@@ -205,6 +221,10 @@ class OnlineTask(Alignment):
                 self.make_sampler = rewards.find_function("--rollout-sampler", args.rollout_sampler)
         with collecting(problems):
             problems += super().open_files(inputs)
+            for rows in filter(len, self.splits[:2]):
+                functions = (each for each in self.sources if isinstance(each, rewards.Function))
+                problems += [x for each in functions for x in each.unmet(rows.extra(0)["columns"])]
+                break
         self.vocabulary = inputs.tokenizer.vocab_size  # Only these are sampled.
         yield from problems
 
@@ -212,7 +232,7 @@ class OnlineTask(Alignment):
         from megatron_ext.features.alignment.online import rewards
 
         if rewards.is_checkpoint(name):
-            return rewards.OwnModel(name, self.args, self.reader)
+            return rewards.OwnModel(name, self.args)
         from megatron_ext.features.alignment.online.classifier import Classifier
 
         return Classifier(name, self.args.reward_label)

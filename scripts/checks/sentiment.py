@@ -1,6 +1,6 @@
 """Teach distilgpt2 to go on positively with each of the four tasks, and judge it in transformers.
 
-    python scripts/checks/alignment.py SST2/train.tsv WORK [grpo] [ppo] [reward] [dpo] [--bf16]
+    python scripts/checks/sentiment.py SST2/train.tsv WORK [grpo] [ppo] [reward] [dpo] [--bf16]
 
 The file has `text<TAB>label`. Only the first words of its sentences are used.
 """
