@@ -36,7 +36,7 @@ FLAGS = {
     "ppo": f"""{_ROLLOUTS} --ppo-epochs 1 --global-batch-size 32 --ppo-kl-coefficient 0.1
         --ppo-normalize-rewards --lr 5e-5 --critic-lr 1e-4 --train-iters 60""",
     "reward": """--train-data-path pairs.jsonl --valid-data-path held_out_pairs.jsonl
-        --micro-batch-size 16 --lr 1e-4""",
+        --micro-batch-size 16 --lr 1e-4 --train-epochs 2""",
     "dpo": """--train-data-path pairs.jsonl --valid-data-path held_out_pairs.jsonl
         --micro-batch-size 16 --lr 5e-5""",
 }

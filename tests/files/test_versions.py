@@ -9,7 +9,7 @@ from megatron_ext.files.metrics_reader import read_metrics
 
 
 def test_metrics(tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "VERSION", 2)
+    monkeypatch.setattr("megatron_ext.files.metrics_reader.VERSION", 2)
     path, step = tmp_path / metrics.NAME, {"event": "train", "step": 1}
     metrics.append(path, {"event": "start", "step": 0, "version": 1})
     metrics.append(path, step)

@@ -101,6 +101,8 @@ class PairReader(AnswerReader):
         if is_text and prompt is None:
             _require_no_prompt(left | settings)
             start = _prompt_length(chosen, rejected)
+            if not start:
+                notes.add("have no prompt, and their two texts do not begin alike")
             examples = [self.joined(text[:start], text[start:]) for text in (chosen, rejected)]
         else:
             if not is_text:

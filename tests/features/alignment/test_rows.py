@@ -66,6 +66,8 @@ def test_each_form_of_a_pair_gives_the_same_tokens(row, read, tmp_path):
 
 def test_texts_without_a_prompt_are_split_where_they_part(read, tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"good": "It is blue", "bad": "It is not"}])
+    empty = write_rows(tmp_path / "b.jsonl", [{"prompt": "", "chosen": "a", "rejected": "b"}])
+    assert "1 of 1 rows have no prompt" in " ".join(read(PairReader, empty)[0].notes())
     _, found = read(PairReader, path, columns=["chosen=good", "rejected=bad"])
     assert found == [("It is blue<eos>", " blue<eos>"), ("It is not<eos>", " not<eos>")]
 
