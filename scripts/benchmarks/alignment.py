@@ -42,20 +42,21 @@ def rows_for(task: str, steps: int) -> list[dict[str, str]]:
 
 
 def ours(task: str, model: str, steps: int, watch: Stopwatch, folder: Path) -> float:
-    """Returns the seconds before the first step, in which DPO computes its reference."""
+    """Returns the seconds that DPO has spent beforehand on the reference of a step's pairs."""
     from megatron_ext import pretrain
     from megatron_ext.compat.imports import import_megatron
 
     import_megatron()
     from megatron.training.callbacks import Callback
-    from turns import now
 
     class Laps(Callback):
         def on_data_init_start(self, context: Any) -> None:
-            self.began = now()
+            self.passes = Stopwatch(takes_turns=False)
+            self.hook = context.model[0].register_forward_pre_hook(lambda *_: self.passes.lap())
 
         def on_train_start(self, context: Any) -> None:
-            self.before = now() - self.began
+            self.hook.remove()
+            self.passes.lap()
             watch.lap()
 
         def on_train_step_end(self, context: Any) -> None:
@@ -72,7 +73,7 @@ def ours(task: str, model: str, steps: int, watch: Stopwatch, folder: Path) -> f
             --micro-batch-size {MICRO_BATCH} --reward-function {__file__}:letters
         """
     pretrain([*flags.split(), "--plain-text"], callbacks=[laps := Laps()])
-    return laps.before
+    return statistics.fmean(laps.passes.seconds[WARM_UP:] or [0])
 
 
 def theirs(task: str, model: str, steps: int, watch: Stopwatch, folder: Path) -> float:
@@ -145,9 +146,9 @@ def main() -> None:
         before = SIDES[options.side](
             options.task, options.model, options.steps, watch, result.parent
         )
-        seconds = statistics.fmean(watch.seconds[WARM_UP:]) + before / options.steps
+        seconds = statistics.fmean(watch.seconds[WARM_UP:]) + before
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        result.write_text(json.dumps([seconds, peak, before / options.steps]))
+        result.write_text(json.dumps([seconds, peak, before]))
         return
     for task in options.tasks or ["dpo", "grpo"]:
         results: dict[str, Any] = {}

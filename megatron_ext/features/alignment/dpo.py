@@ -62,7 +62,8 @@ class DPO(PairTask):
         loaded = inputs.checkpoint
         if not (loaded and loaded.is_resumed and hasattr(loaded.args, "dpo_reference")):
             return
-        wanted, self.covered = self.covered, loaded.args.dpo_reference  # type: ignore[union-attr]
+        wanted = self.covered
+        self.covered = vars(loaded.args)["dpo_reference"]
         is_whole = self.covered["pairs"] == len(self.splits[0])
         is_enough = (
             wanted["pairs"] <= self.covered["pairs"] and wanted["seed"] == self.covered["seed"]
@@ -104,7 +105,7 @@ class DPO(PairTask):
         else:
             loss = -F.logsigmoid(chosen - rejected)
         if args.dpo_sft_weight:
-            loss = loss - args.dpo_sft_weight * sums[:, 0] / self.reference.chosen_tokens(numbers)
+            loss = loss - args.dpo_sft_weight * sums[:, 0] / self._chosen_length(numbers)
         return {
             "lm loss": loss,
             "accuracy": (chosen > rejected).float(),
@@ -112,6 +113,11 @@ class DPO(PairTask):
             "chosen reward": chosen,
             "rejected reward": rejected,
         }
+
+    def _chosen_length(self, numbers: list[int]) -> float:
+        """SFT's loss is a mean over a step's tokens, so a sum is divided by the mean length."""
+        pairs = self.reference.step if torch.is_grad_enabled() else numbers  # Or it validates.
+        return float(np.mean([each.is_answer[1:].sum() for each in self.examples(pairs)[::2]]))
 
 
 class Reference(Callback):
@@ -122,6 +128,7 @@ class Reference(Callback):
         self.is_loaded = False
         self.order = Epochs(len(task.splits[0]), task.args.seed)
         self.step: list[int] = []
+        """The pairs of the step under way, on all ranks."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": VERSION, "sums": self.sums}
@@ -145,20 +152,6 @@ class Reference(Callback):
         self.step = [self.order[first + n] for n in range(get_current_global_batch_size())]
         if self.sums[self.step].isnan().any():  # As after a change of the batch size.
             raise SharedUsageError(f"the run has no reference for its next pairs. {_NEW_REFERENCE}")
-        self.__dict__.pop("_mean_chosen_tokens", None)
-
-    def chosen_tokens(self, numbers: list[int]) -> float:
-        """SFT's loss is a mean over a step's tokens, so each sum is divided by the mean length."""
-        return self._mean_chosen_tokens if torch.is_grad_enabled() else self._mean_of(numbers)
-
-    @functools.cached_property
-    def _mean_chosen_tokens(self) -> float:
-        return self._mean_of(self.step)
-
-    def _mean_of(self, numbers: list[int]) -> float:
-        return float(
-            np.mean([each.is_answer[1:].sum() for each in self.task.examples(numbers)[::2]])
-        )
 
     @torch.no_grad()
     def _compute(self, chunks: list[Any], numbers: list[int]) -> None:

@@ -38,7 +38,7 @@ _UNSUPPORTED = f"""
     tp_comm_overlap overlap_moe_expert_parallel_comm fp8_param_gather freeze_all_layers ckpt_format
     reset_attention_mask reset_position_ids eod_mask_loss dataloader_inter_document_masking
     use_varlen_dataset fim_data phase_transition_iterations non_persistent_ckpt_type
-    hybrid_layer_pattern hybrid_override_pattern
+    hybrid_layer_pattern hybrid_override_pattern pipeline_model_parallel_layout
 """
 _DROPOUTS = ("hidden_dropout", "attention_dropout", "lora_dropout")
 _LONGEST_SAMPLE = 2048
