@@ -73,9 +73,10 @@ def fit_to_a_short_run(command: Command) -> None:
         command.resolved.remove(warm_up)
         command.notices.append("so short a run goes without the warm-up.")
     if steps < _TOO_FEW_STEPS and args.train_epochs:
+        length = " or --seq-length" if isinstance(command.task, Pretraining) else ""
         command.notices.append(
             f"WARNING: the data make only {steps} steps, which will teach the model little. Lower "
-            "--global-batch-size or --seq-length, or raise --train-epochs."
+            f"--global-batch-size{length}, or raise --train-epochs."
         )
 
 

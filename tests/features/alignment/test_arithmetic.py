@@ -13,8 +13,13 @@ from megatron_ext.features.alignment.online.rollouts import Rollout
 from megatron_ext.kernels import loss
 
 
-@pytest.mark.parametrize("tile", [2**24, 100])
-def test_log_probs_leave_padding_rows_out(tile, monkeypatch, eager):
+@pytest.mark.parametrize(
+    ("tile", "is_compiled"),
+    [(2**24, False), (100, False), pytest.param(100, True, marks=pytest.mark.slow)],
+)
+def test_log_probs_leave_padding_rows_out(tile, is_compiled, monkeypatch, request):
+    if not is_compiled:
+        request.getfixturevalue("eager")
     monkeypatch.setitem(loss._TILE_ELEMENTS, "cpu", tile)
     torch.manual_seed(0)
     hidden, weight = torch.randn(11, 8, requires_grad=True), torch.randn(24, 8, requires_grad=True)
