@@ -105,7 +105,10 @@ class DPO(PairTask):
         else:
             loss = -F.logsigmoid(chosen - rejected)
         if args.dpo_sft_weight:
-            loss = loss - args.dpo_sft_weight * sums[:, 0] / self._chosen_length(numbers)
+            # SFT's loss is a mean over a step's tokens, so a sum is divided by their mean length.
+            trains = torch.is_grad_enabled()
+            length = self.reference.chosen_length if trains else self.chosen_length(numbers)
+            loss = loss - args.dpo_sft_weight * sums[:, 0] / length
         return {
             "lm loss": loss,
             "accuracy": (chosen > rejected).float(),
@@ -114,10 +117,8 @@ class DPO(PairTask):
             "rejected reward": rejected,
         }
 
-    def _chosen_length(self, numbers: list[int]) -> float:
-        """SFT's loss is a mean over a step's tokens, so a sum is divided by the mean length."""
-        pairs = self.reference.step if torch.is_grad_enabled() else numbers  # Or it validates.
-        return float(np.mean([each.is_answer[1:].sum() for each in self.examples(pairs)[::2]]))
+    def chosen_length(self, numbers: list[int]) -> float:
+        return float(np.mean([each.is_answer[1:].sum() for each in self.examples(numbers)[::2]]))
 
 
 class Reference(Callback):
@@ -127,8 +128,8 @@ class Reference(Callback):
         """For each pair, its two answers' summed log-probabilities. NaN if it is never drawn."""
         self.is_loaded = False
         self.order = Epochs(len(task.splits[0]), task.args.seed)
-        self.step: list[int] = []
-        """The pairs of the step under way, on all ranks."""
+        self.chosen_length = 0.0
+        """The mean of the step under way, over all ranks."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": VERSION, "sums": self.sums}
@@ -149,9 +150,11 @@ class Reference(Callback):
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         first = get_train_state().consumed_train_samples
-        self.step = [self.order[first + n] for n in range(get_current_global_batch_size())]
-        if self.sums[self.step].isnan().any():  # As after a change of the batch size.
+        step = [self.order[first + n] for n in range(get_current_global_batch_size())]
+        if self.sums[step].isnan().any():  # As after a change of the batch size.
             raise SharedUsageError(f"the run has no reference for its next pairs. {_NEW_REFERENCE}")
+        if self.task.args.dpo_sft_weight:
+            self.chosen_length = self.task.chosen_length(step)
 
     @torch.no_grad()
     def _compute(self, chunks: list[Any], numbers: list[int]) -> None:

@@ -175,7 +175,7 @@ class Alignment(Task):
             now = getattr(self.args, dest)
             was = getattr(stored, dest, now)
             if was != now and dest != "chat_template":  # Its path is stored in another form.
-                yield f"{self.command.flag(dest)} was {was}, and is {now} from here on."
+                yield f"{self.command.flag(dest)} was {was}, and is {now} in this start."
 
     # The run.
 

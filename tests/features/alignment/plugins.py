@@ -22,6 +22,10 @@ def from_column(completions, bonus, **_):
     return [{"raise": None, "nan": float("nan")}.get(each, each) + 0 for each in bonus]
 
 
+def with_bonus(completions, bonus):
+    return [each or 0 for each in bonus]
+
+
 def never(completions, **_):
     return [None] * len(completions)
 

@@ -287,6 +287,20 @@ def test_ppo_goes_on_under_other_flags(files, tmp_path, capsys):
     assert before["critic.score.weight"].any()
 
 
+def test_each_prompt_comes_once_in_an_epoch_whatever_a_resume_changes(files, tmp_path):
+    """Only one row has the column that the function needs."""
+    rows = [{"prompt": letter} for letter in "abcdefg"] + [{"prompt": "h", "bonus": 1}]
+    flags = f"{sampling(files, 'ppo')} --data-path {write_rows(tmp_path / 'rows.jsonl', rows)}"
+    flags += f" --reward-function {PLUGINS}:with_bonus --rollout-sampler {PLUGINS}:by_seed"
+    flags += f" --ppo-prompts-per-step 2 --global-batch-size 2 --save {tmp_path}/a --auto-resume"
+    prompts = []
+    with mock.patch.object(plugins, "by_seed", recording(plugins.by_seed, prompts)):
+        with pytest.raises(SystemExit, match="0"):
+            align(flags, "--ppo-epochs 1 --train-iters 6 --exit-interval 2")
+        align(flags, "--ppo-epochs 2 --train-iters 6")
+    assert len({*map(tuple, prompts)}) == len(prompts) == 8
+
+
 def test_long_rows_are_counted_and_left_out(files):
     notices = judged(f"{flags_of('dpo', files)} --seq-length 20", BASE).notices
     assert "training: 4 rows, of which 2 are left out for having more than 20" in " ".join(notices)
@@ -307,6 +321,8 @@ def test_long_rows_are_counted_and_left_out(files):
         ("grpo", "--reward-model {files}/source", "scores would be random"),
         ("grpo", "--reward-model {files}/base", "holds no reward model"),
         ("grpo", "--reward-function {plugins}:from_column", "needs 'bonus'"),
+        ("ppo", "--num-experts 2 --tensor-model-parallel-size 2", "a model with experts"),
+        ("grpo", "--moe-single-grouped-weight", "not support --moe-single-grouped-weight"),
         ("grpo", "--world-size 16", "Raise --grpo-prompts-per-step"),
         ("dpo", "--num-experts 2 --moe-router-load-balancing-type sinkhorn", "support sinkhorn"),
         ("ppo", "--rollout-max-new-tokens 64", "leaves no room"),

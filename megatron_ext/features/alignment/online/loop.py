@@ -50,6 +50,8 @@ class RolloutLoop(Callback):
         self.prompts = Epochs(len(task.splits[0]), task.args.seed)
         self.first = 0
         """The number of the sample at which the batch began."""
+        self.drawn = 0
+        """The prompts that have been used or skipped."""
         self.batch: list[Rollout] = []
         self.step: list[Rollout] = []
         """Those of the step under way, on all ranks."""
@@ -106,8 +108,10 @@ class RolloutLoop(Callback):
 
     def _next_batch(self, first: int) -> None:
         task = self.task
-        drawn = first // (task.group_size * task.epochs)  # So a skipped step skips prompts too.
-        indices = [self.prompts[drawn + number] for number in range(task.prompts_per_batch)]
+        skipped = max(0, first - self._end)  # A skipped step skips its prompts too.
+        self.drawn += skipped // (task.group_size * task.epochs)
+        indices = [self.prompts[self.drawn + number] for number in range(task.prompts_per_batch)]
+        self.drawn += len(indices)
         key = [task.args.seed, 0, first]
         with self._evaluating():
             found = self.collect(task.splits[0], indices, task.group_size, key, self._for_training)
@@ -140,11 +144,13 @@ class RolloutLoop(Callback):
     def state_dict(self) -> dict[str, Any]:
         is_spent = get_train_state().consumed_train_samples >= self._end
         rollouts = [] if is_spent else [each.as_state() for each in self.batch]
-        state = {"version": VERSION, "first": self.first, "rollouts": rollouts}
+        first = self._end if is_spent else self.first
+        state = {"version": VERSION, "first": first, "drawn": self.drawn, "rollouts": rollouts}
         return state | {"temperature": self.task.args.rl_default_temperature}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require_known_version(state["version"], VERSION, "the rollouts")
+        self.drawn = state["drawn"]
         batch = [Rollout.from_state(each) for each in state["rollouts"]]
         has_all = not self.reference or all("reference" in each.per_token for each in batch)
         is_alike = state["temperature"] == self.task.args.rl_default_temperature

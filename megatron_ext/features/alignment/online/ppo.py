@@ -87,6 +87,11 @@ class PPO(OnlineTask):
         problems = list(super().open_files(inputs))
         if (loaded := inputs.checkpoint) and task_of(loaded.args) == self.task_name:
             self.is_new = bool(args.critic_model) and not loaded.is_resumed
+        if loaded and loaded.is_resumed and (args.ppo_kl_target or args.critic_model):
+            self.command.notices.append(
+                "the critic and an adaptive KL coefficient go on from the checkpoint, whatever "
+                "--critic-model and --ppo-kl-coefficient say."
+            )
         if args.critic_model and self.is_new:
             with collecting(problems):
                 problems += self._unfit_critic()

@@ -8,7 +8,7 @@ import math
 import numbers
 import traceback
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -90,12 +90,13 @@ class Function:
     def __init__(self, name: str) -> None:
         self.name = name
         self.function = find_function("--reward-function", name)
+        self.columns: set[str] = set()
 
     def load(self, job: Job) -> None:
         """It was imported when it was checked."""
 
     def __call__(self, answers: Sequence[Answer]) -> Sequence[Any]:
-        columns = {key for answer in answers for key in answer.row["columns"]}
+        columns = self.columns.union(*(answer.row["columns"] for answer in answers))
         try:
             rewards = self._call(answers, columns)
         except Exception as error:
@@ -112,9 +113,10 @@ class Function:
             )
         return [each.item() if hasattr(each, "item") else each for each in rewards]
 
-    def unmet(self, columns: Collection[str]) -> Iterator[str]:
-        """What is wrong with its parameters, for rows that have these columns."""
-        given = ["prompts", "completions", "completion_ids", *columns]
+    def expect(self, columns: set[str]) -> Iterator[str]:
+        """It will always be given these. Yields what is then wrong with its parameters."""
+        self.columns = columns
+        given = ["prompts", "completions", "completion_ids", *sorted(columns)]
         for each in inspect.signature(self.function).parameters.values():
             is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             if is_named and each.default is each.empty and each.name not in given:

@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 
 _UNSUPPORTED = f"""
     {SPLIT_FORWARD} fp8 fp4 loss_spike_factor grpo_filter_groups_with_same_reward langrl_env_config
-    rl_partial_rollouts rl_rollout_only rl_inference_logprobs_is_correction
+    rl_partial_rollouts rl_rollout_only rl_inference_logprobs_is_correction te_precision_config_file
+    moe_single_grouped_weight moe_single_grouped_bias
 """
 # Megatron's own flags.
 _RANGES = {
@@ -45,6 +46,7 @@ _RANGES = {
     "rl_prompts_per_eval": Range(at_least=1),
 }
 _USUAL_MICRO_BATCH = 8
+_SAMPLED_ROWS = 1000
 _TOY_REWARD = "megatron_ext.features.alignment.online.rewards:by_length"
 
 Report = dict[str, Tensor]
@@ -151,7 +153,16 @@ class OnlineTask(Alignment):
             yield f"--reward-weights needs {len(names)} numbers, those of the models first."
         if names and not any(self.weights):
             yield "--reward-weights are all 0, so no answer would be better than another."
+        if args.num_experts and args.tensor_model_parallel_size > 1:
+            yield (
+                f"{self.flag} cannot split a model with experts by --tensor-model-parallel-size. "
+                "That needs sequence parallelism, which decoding lacks."
+            )
         replicas = data_parallel_size(args)
+        if self.prompts_per_batch < replicas:
+            self.command.notices.append(
+                f"only {self.prompts_per_batch} of the {replicas} replicas get a prompt to answer."
+            )
         if self.rollouts_per_batch < replicas:
             yield Omission(
                 f"a rollout batch has {self.rollouts_per_batch} answers for {replicas} replicas. "
@@ -221,12 +232,21 @@ class OnlineTask(Alignment):
                 self.make_sampler = rewards.find_function("--rollout-sampler", args.rollout_sampler)
         with collecting(problems):
             problems += super().open_files(inputs)
-            for rows in filter(len, self.splits[:2]):
-                functions = (each for each in self.sources if isinstance(each, rewards.Function))
-                problems += [x for each in functions for x in each.unmet(rows.extra(0)["columns"])]
-                break
+            columns = self._columns()
+            for source in self.sources:
+                if isinstance(source, rewards.Function) and columns is not None:
+                    problems += source.expect(columns)
         self.vocabulary = inputs.tokenizer.vocab_size  # Only these are sampled.
         yield from problems
+
+    def _columns(self) -> set[str] | None:
+        """Those of a sample of all rows, since one can have an empty cell. `None` without rows."""
+        sampled = [
+            rows.extra(index)["columns"]
+            for rows in self.splits
+            for index in range(0, len(rows), 1 + len(rows) // _SAMPLED_ROWS)
+        ]
+        return set().union(*sampled) if sampled else None
 
     def _reward_model(self, name: str) -> Source:
         from megatron_ext.features.alignment.online import rewards
