@@ -1,6 +1,7 @@
 """The options of evaluate and generate. Each field is one flag, and its docstring is its help."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from megatron_ext.arguments.options import Options, option
 
@@ -111,6 +112,9 @@ class DecodingOptions(Options):
 
     speculative: bool = False
     """Draft tokens with the model's MTP depths. The result is the greedy one."""
+
+    races_in_blocks: ClassVar[bool] = False
+    """Whether to sample in a faster way, in which a seed does not give transformers' tokens."""
 
     @property
     def samples(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from megatron_ext.compat import devices
+from megatron_ext.features.alignment.online.sampling import RolloutDecoding
 from megatron_ext.inference.decoding import products
 from megatron_ext.inference.decoding.requests import Row
 from megatron_ext.inference.decoding.sampling import choose
@@ -116,7 +117,7 @@ def test_tokens_of_many_blocks_are_drawn_by_their_probabilities():
     logits = torch.full((4000, 300), -torch.inf)
     logits[:, tokens] = shares.log()
     rows = [Row([1], 1, torch.Generator().manual_seed(seed)) for seed in range(4000)]
-    drawn = choose(logits, rows, DecodingOptions(temperature=1.0), [])
+    drawn = choose(logits, rows, RolloutDecoding(temperature=1.0), [])
     counts = torch.tensor([drawn.count(token) for token in tokens])
     assert counts.sum() == 4000 and (counts / 4000 - shares).abs().max() < 0.025
 

@@ -26,7 +26,8 @@ def choose(
     if any(banned):
         logits[_places(logits, banned)] = logits.new_full((), -torch.inf)
     if options.samples:
-        return _race(_probabilities(logits, options), rows).tolist()
+        race = _race_in_blocks if options.races_in_blocks else _race
+        return race(_probabilities(logits, options), rows).tolist()
     return logits.max(dim=1).indices.tolist()
 
 
@@ -61,21 +62,23 @@ def _probabilities(logits: Tensor, options: DecodingOptions) -> Tensor:
 
 
 def _race(probabilities: Tensor, rows: Sequence[Row]) -> Tensor:
-    """The largest of the probabilities over exponential noise is a sample.
+    """The largest of the probabilities over exponential noise, as in `torch.multinomial`.
 
-    Blocks of tokens race first, and then the winner's tokens, which takes few random numbers. One
-    draw from the cumulative sum would take fewer, but rounding moves that sum by more than a rare
-    token's share. The batch would then change the sample.
+    One draw from the cumulative sum would be cheaper, but rounding moves that sum by more than a
+    rare token's share. The batch would then change the sample.
     """
-    padded = F.pad(probabilities, (0, -probabilities.shape[1] % _BLOCK))
-    blocks = padded.unflatten(1, (-1, _BLOCK))
-    noise = blocks.new_empty(len(rows), blocks.shape[1] + _BLOCK)
+    noise = torch.empty_like(probabilities)
     for row, own in zip(rows, noise, strict=True):
         own.exponential_(generator=row.random)
-    noise.clamp_(min=torch.finfo(noise.dtype).tiny)
-    block = (blocks.sum(dim=2) / noise[:, _BLOCK:]).argmax(dim=1)
-    inside = blocks[torch.arange(len(rows), device=block.device), block]
-    return block * _BLOCK + (inside / noise[:, :_BLOCK]).argmax(dim=1)
+    return probabilities.div_(noise.clamp_(min=torch.finfo(noise.dtype).tiny)).argmax(dim=1)
+
+
+def _race_in_blocks(probabilities: Tensor, rows: Sequence[Row]) -> Tensor:
+    """Blocks of tokens race, and then the winner's tokens, which takes far fewer random numbers."""
+    padded = F.pad(probabilities, (0, -probabilities.shape[1] % _BLOCK))
+    blocks = padded.unflatten(1, (-1, _BLOCK))
+    block = _race(blocks.sum(dim=2), rows)
+    return block * _BLOCK + _race(blocks[torch.arange(len(rows), device=block.device), block], rows)
 
 
 def _lowest_in_nucleus(probabilities: Tensor, mass: float) -> Tensor:

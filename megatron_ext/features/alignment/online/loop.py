@@ -25,13 +25,12 @@ from megatron_ext.errors import print_notices
 from megatron_ext.features.alignment.online.collecting import Collected, Collector, record
 from megatron_ext.features.alignment.online.reference import Reference
 from megatron_ext.features.alignment.online.rollouts import Rollout
-from megatron_ext.features.alignment.online.sampling import OwnDecoder
+from megatron_ext.features.alignment.online.sampling import OwnDecoder, RolloutDecoding
 from megatron_ext.features.alignment.packing import Packed
 from megatron_ext.files.atomic import write_atomically
 from megatron_ext.files.text import strict_json
 from megatron_ext.files.versions import require_known_version
 from megatron_ext.inference.model import LanguageModel
-from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.toolkit.cycling import Epochs
 from megatron_ext.training.report import MEAN_LENGTH
 from megatron_ext.training.run import Run
@@ -64,7 +63,7 @@ class RolloutLoop(Callback):
             source.load(self.run.job)
         policy = LanguageModel.in_job(self.run.job, context.model)
         policy.turn_ends = task.reader.encoder.stop_tokens()
-        options = DecodingOptions(
+        options = RolloutDecoding(
             max_new_tokens=args.rollout_max_new_tokens,
             temperature=args.rl_default_temperature,
             top_k=args.rl_default_top_k if args.rl_default_top_k > 0 else None,

@@ -8,6 +8,10 @@ from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
 
 
+class RolloutDecoding(DecodingOptions):
+    races_in_blocks = True
+
+
 class OwnDecoder:
     def __init__(self, model: LanguageModel, options: DecodingOptions, rows: int) -> None:
         """`rows` answers are decoded at once."""
