@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from megatron_ext.arguments.options import Options
     from megatron_ext.checkpoints.loading import Load
     from megatron_ext.convert.exporting import Export
+    from megatron_ext.inference.evaluation import Measure
     from megatron_ext.inference.model import LanguageModel
     from megatron_ext.job.inputs import Inputs
     from megatron_ext.launch.machine import Machine
@@ -157,6 +158,10 @@ class Feature:
 
     def for_inference(self, model: LanguageModel) -> None:
         """Make a loaded model fit to evaluate and generate."""
+
+    def for_evaluate(self) -> Measure:
+        """What a switch of `Use.EVALUATE` adds to evaluate. The model is loaded after this call."""
+        raise NotImplementedError
 
     def for_export(self, export: Export) -> None:
         """Change what export-hf writes. It is called even if the feature is off."""

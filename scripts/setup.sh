@@ -35,7 +35,7 @@ if ! is_new_enough .venv/bin/python || ! .venv/bin/python -m pip --version >/dev
 fi
 
 echo "Installing into .venv. torch is a download of several GB."
-packages=(--constraint constraints.txt --editable '.[dev,formats,mlflow,muon,plot,retro,ui,wandb]')
+packages=(--constraint constraints.txt --editable '.[dev,benchmarks,formats,mlflow,muon,plot,retro,serve,ui,wandb]')
 # uv is much faster, and pip knows more ways to reach a site's package index.
 # Without bytecode, importing Megatron takes three times as long.
 if ! { .venv/bin/python -m pip install --quiet uv 2>/dev/null &&

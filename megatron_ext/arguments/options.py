@@ -27,6 +27,7 @@ class Use(Enum):
 
     TRAIN = auto()
     INFERENCE = auto()
+    EVALUATE = auto()
     EXPORT = auto()
     INSPECT = auto()
 

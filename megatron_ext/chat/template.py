@@ -51,6 +51,12 @@ def pad_token(tokenizer: Tokenizer) -> int | None:
     return tokenizer.eod if own is None else own
 
 
+def start_token(tokenizer: Tokenizer) -> int | None:
+    """What stands before a text that has no context: the BOS token, or the end of another text."""
+    own = getattr(_transformers_tokenizer(tokenizer) or tokenizer, "bos_token_id", None)
+    return tokenizer.eod if own is None or own < 0 else own
+
+
 def common_length(*sequences: Sequence[Any]) -> int:
     """Of the start that all share."""
     differ = (

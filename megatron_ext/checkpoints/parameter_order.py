@@ -28,7 +28,8 @@ _OF_LATENT_ATTENTION = ("mla_down_proj_fusion",)
 
 def has_fused_norms(args: Namespace, kernels: Mapping[str, Any]) -> bool:
     """Whether the layers are Transformer Engine's own, with each norm inside a linear."""
-    is_replaced = kernels.get("lightop_norm") or kernels.get("linears", "megatron") != "megatron"
+    has_our_norms = kernels.get("lightop_norm") or kernels.get("separate_norms")
+    is_replaced = has_our_norms or kernels.get("linears", "megatron") != "megatron"
     return _is_on_te(args) and not is_replaced
 
 

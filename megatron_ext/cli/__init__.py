@@ -28,7 +28,7 @@ _OWN_COMMANDS = {
     "train-tokenizer": "train a SentencePiece or byte-level BPE tokenizer on a corpus",
     "import-hf": "turn a Hugging Face model into a Megatron checkpoint",
     "export-hf": "turn a Megatron checkpoint into a Hugging Face model",
-    "evaluate": "measure a checkpoint's loss and perplexity",
+    "evaluate": "measure a checkpoint's perplexity, or its scores on benchmarks",
     "generate": "continue prompts with a checkpoint",
 }
 # By name: the module that has `main`, and the line for --help.

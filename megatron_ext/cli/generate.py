@@ -1,9 +1,9 @@
-"""Continue prompts with a checkpoint."""
+"""Continue prompts with a checkpoint, or score continuations that are given."""
 
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from typing import Any, TextIO
@@ -18,47 +18,116 @@ from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.atomic import unwritable
 from megatron_ext.files.failures import writing
 from megatron_ext.files.text import strict_json
+from megatron_ext.inference import decoding_flags
+from megatron_ext.inference.decoding.ensemble import Ensemble
+from megatron_ext.inference.decoding.phrases import Progress
 from megatron_ext.inference.generation import Continuation, Generator
+from megatron_ext.inference.given_texts import ScoredText, score_texts, texts_to_score
 from megatron_ext.inference.model_flags import add_model_flags, open_model
-from megatron_ext.inference.options import DecodingOptions, PromptOptions
+from megatron_ext.inference.options import DecodingOptions, EnsembleOptions, PromptOptions
 from megatron_ext.inference.prompts import Prompt, encode_prompts, read_prompts
 
-_NOT_WITH_SPECULATION = "num_beams repetition_penalty no_repeat_ngram_size min_new_tokens"
+Write = Callable[[str], None]
 
 
 def main(argv: list[str]) -> None:
-    parser = build_tool_parser("generate", __doc__, prompts=PromptOptions, decoding=DecodingOptions)
+    parser = build_tool_parser(
+        "generate",
+        __doc__,
+        prompts=PromptOptions,
+        decoding=DecodingOptions,
+        further_models=EnsembleOptions,
+    )
     remove_original_params(add_model_flags(parser), "transformer_impl")
     command = read_tool_command(parser, argv)
     options = PromptOptions.from_args(command.args)
+    prompts = _checked_prompts(command, options)
+    partners = EnsembleOptions.from_args(command.args)
+    command.problems += decoding_flags.ensemble_problems(command, partners)
+
+    with open_model(command, prefers_cache=True) as model:
+        ensemble = decoding_flags.open_ensemble(model, partners)
+        if options.score is None:
+            _generate(command, ensemble, prompts, options)
+            return
+        contexts = encode_prompts(prompts, model, options, 1)
+        results = list(score_texts(ensemble, prompts, contexts, options.score, options.batch_size))
+        with _results(options) as write:
+            for prompt, scored in zip(prompts, results, strict=True):
+                likeliest = max(scored, key=lambda each: each.log_probability)
+                write(_as_json(prompt, likeliest.text, scored))
+
+
+def _checked_prompts(command: Command, options: PromptOptions) -> list[Prompt]:
+    """What is wrong with them, or with the way to continue them, is added to the command."""
     decoding = DecodingOptions.from_args(command.args)
-    command.problems += _decoding_problems(command, decoding)
-    with collecting(command.problems):
+    has_phrases = bool(decoding.require)
+    prompts: list[Prompt] = []
+    problems: list[str] = []
+    with collecting(problems):
         _check_prompt_flags(options)
         prompts = read_prompts(options)
+        for prompt in prompts:
+            if options.score is None:
+                has_phrases |= bool(prompt.strings("require"))
+            else:
+                texts_to_score(prompt, options.score)
+    if options.score is None:
+        command.problems += decoding_flags.sampling_problems(command, decoding)
+        command.problems += decoding_flags.search_problems(command, decoding, has_phrases)
+    else:
+        command.problems += command.refusing(" ".join(DecodingOptions.facts()), "--score")
+    command.problems += problems
+    return prompts
 
-    with open_model(command, prefers_cache=True) as model, ExitStack() as stack:
-        is_fixed = command.given("max_new_tokens")
-        needed = decoding.max_new_tokens if is_fixed else max(1, decoding.min_new_tokens)
-        encoded = encode_prompts(prompts, model, options, needed)
-        decoding.max_new_tokens = max(decoding.max_new_tokens, needed)
-        generator = Generator(model, decoding)
-        speaks = dist.get_rank() == 0
-        stream: TextIO = sys.stdout
-        if speaks and options.output:
-            stream = stack.enter_context(_output_file(options.output))
-        as_text = not (
-            options.prompts_file or options.json or options.output or decoding.n_best > 1
-        )
-        start, tokens = time.perf_counter(), 0
-        results = stack.enter_context(closing(generator.stream(encoded, options.batch_size)))
+
+def _generate(
+    command: Command, ensemble: Ensemble, prompts: list[Prompt], options: PromptOptions
+) -> None:
+    decoding = DecodingOptions.from_args(command.args)
+    is_fixed = command.given("max_new_tokens")
+    needed = decoding.max_new_tokens if is_fixed else max(1, decoding.min_new_tokens)
+    encoded = encode_prompts(prompts, ensemble.main, options, needed)
+    decoding.max_new_tokens = max(decoding.max_new_tokens, needed)
+    generator = Generator(ensemble, decoding)
+    phrases = [_phrases(generator, *each) for each in zip(prompts, encoded, strict=True)]
+    as_text = not (options.prompts_file or options.json or options.output or decoding.n_best > 1)
+    start, tokens = time.perf_counter(), 0
+    results = generator.stream(encoded, options.batch_size, phrases=phrases)
+    with _results(options) as write, closing(results):
         for prompt, best in zip(prompts, results, strict=True):
+            if not best:
+                raise UsageError(
+                    f"{prompt.place}: no beam came to an end within the rules. Loosen "
+                    "--no-repeat-ngram-size or --stop, or add --num-beams."
+                )
             tokens += sum(len(each.tokens) for each in best)
-            if speaks:
-                line = best[0].text if as_text else _as_json(prompt, best)
-                print(line, file=stream, flush=True)
-        if speaks:
-            print(_pace(generator, tokens, time.perf_counter() - start), file=sys.stderr)
+            write(best[0].text if as_text else _as_json(prompt, best[0].text, best))
+    if dist.get_rank() == 0:
+        print(_pace(generator, tokens, time.perf_counter() - start), file=sys.stderr)
+
+
+def _phrases(generator: Generator, prompt: Prompt, tokens: list[int]) -> Progress:
+    texts = [*(generator.options.require or []), *prompt.strings("require")]
+    phrases = generator.required(texts, prompt.place)
+    room = min(generator.options.max_new_tokens, generator.model.max_length + 1 - len(tokens))
+    if phrases.distance > room:
+        raise UsageError(
+            f"{prompt.place}: the required phrases have {phrases.distance} tokens, and there is "
+            f"room for {room}. Raise --max-new-tokens, or shorten the prompt."
+        )
+    return phrases
+
+
+@contextmanager
+def _results(options: PromptOptions) -> Iterator[Write]:
+    """Gives the function that writes one. Only rank 0's does anything."""
+    if dist.get_rank() != 0:
+        yield lambda line: None
+        return
+    with ExitStack() as stack:
+        stream = stack.enter_context(_output_file(options.output)) if options.output else sys.stdout
+        yield lambda line: print(line, file=stream, flush=True)
 
 
 @contextmanager
@@ -85,36 +154,11 @@ def _check_prompt_flags(options: PromptOptions) -> None:
         raise UsageError(f"--output {options.output}: {reason}.")
 
 
-def _decoding_problems(command: Command, options: DecodingOptions) -> Iterator[str]:
-    if 0 < (options.temperature or 0) < 1e-6:
-        yield f"{command.spell('temperature')} is too small. 0 decodes greedily."
-    if command.given("max_new_tokens") and options.min_new_tokens > options.max_new_tokens:
-        yield f"{command.spell('min_new_tokens')} is above {command.spell('max_new_tokens')}."
-    if "" in (options.stop or []):
-        yield "--stop needs a string that is not empty."
-    if options.n_best > options.num_beams and not (options.samples and options.num_beams == 1):
-        yield f"{command.spell('n_best')} needs as many --num-beams, or a --temperature."
-    if options.speculative:
-        others = _NOT_WITH_SPECULATION + " temperature top_k top_p" * options.samples
-        for dest in filter(command.changed, others.split()):
-            yield f"--speculative decodes greedily, so it cannot have {command.spell(dest)}."
-
-    idle = {"length_penalty": "--num-beams"} if options.num_beams == 1 else {}
-    idle |= {} if options.samples else dict.fromkeys(["seed", "top_k", "top_p"], "sampling")
-    if options.speculative and command.changed("batch_size"):
-        command.notices.append("--speculative decodes one prompt at a time, whatever --batch-size.")
-    command.notices += [
-        f"{command.flag(dest)} has no effect without {needed}."
-        for dest, needed in idle.items()
-        if command.changed(dest)
-    ]
-
-
-def _as_json(prompt: Prompt, best: list[Continuation]) -> str:
-    def fields(each: Continuation) -> dict[str, Any]:
+def _as_json(prompt: Prompt, best: str, candidates: Sequence[Continuation | ScoredText]) -> str:
+    def fields(each: Continuation | ScoredText) -> dict[str, Any]:
         return {name: value for name, value in asdict(each).items() if value is not None}
 
-    result = {"continuation": best[0].text, "candidates": [fields(each) for each in best]}
+    result = {"continuation": best, "candidates": [fields(each) for each in candidates]}
     # A file's own fields of these names, such as a reference continuation, are kept.
     clashes = {f"input_{name}": prompt.record[name] for name in result if name in prompt.record}
     return strict_json(prompt.record | clashes | result)

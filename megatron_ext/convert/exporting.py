@@ -5,6 +5,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -61,6 +62,8 @@ class Export:
     """Fills the folder with something else than a model, and says what."""
     end_tokens: list[int] = field(default_factory=list)
     """At which generation must stop, beside those that the source model names."""
+    caveats: list[str] = field(default_factory=list)
+    """What the checkpoint computes, and a plain Hugging Face model cannot."""
 
     def overlay(self, folder: Path) -> None:
         """Take the values that another checkpoint has for some of the weights."""
@@ -119,59 +122,89 @@ def export_model(
 ) -> str:
     """Write the Hugging Face model `target`. Returns its class's name."""
     require_unused(target)
-    step, args, weights = open_step(source, options.ckpt_step)
-    export = Export(step, normalized(args), weights)
-    for feature in features:
-        feature.for_export(export)
-    step = export.step
-    model = export.model
-    weights = export.weights
-
-    origin = Origin.of(args)
-    tokenizer = _tokenizer(model, step.parent, options.tokenizer_model)
-    rows = weights.shapes.get(EMBEDDING, (0,))[0]
-    vocabulary = max(tokenizer.vocab_size, min(tokenizer.vocab_size + model.extra_vocab_size, rows))
-    config = write_config(model, vocabulary, origin.config)
-    family = family_of(config)
-    is_same_family = family.model_type == origin.config.get("model_type")
-    keeps_bare_names = origin.bare_names and is_same_family and not export.write_instead
-    base = "" if keeps_bare_names else family.base
-    plan = list(links(family, model, vocabulary, base))
-    _require_exactly(plan, weights, step)
-    if export.write_instead:
-        with building(target) as draft:
-            write_json(draft / "config.json", config)  # Only for the tokenizer's class.
-            print_notices(list(_write_tokenizer(tokenizer, model, draft, target)))
-            _add_end_tokens(draft, export.end_tokens)
-            (draft / "config.json").unlink()
-            return f"{export.write_instead(draft, plan)} for a {family.architecture}"
-
-    copies = depth_tables(family, model, base)
-    is_tied = not (model.untie_embeddings_and_output_weights or has_score_head(model))
-    if origin.stores_tied_head and is_tied:
-        copies[HEAD] = EMBEDDING
-    tensors = itertools.chain(
-        (each for link in plan for each in link.split(weights[link.key]).items()),
-        ((name, weights[key][:vocabulary]) for name, key in copies.items()),
-    )
-    dtype = str(weights["decoder.final_layernorm.weight"].dtype).removeprefix("torch.")
-    wanted = (origin.dtype or dtype) if options.dtype == "source" else options.dtype
-    if wanted and wanted != dtype:
-        dtype = wanted
-        tensors = itertools.chain(_converted(tensors, getattr(torch, dtype)), _buffers(step))
-    else:
-        tensors = itertools.chain(tensors, _buffers(step))
-    ids = {"bos_token_id": None, "eos_token_id": tokenizer.eod}
-    notices = list(_caveats(model, rows, vocabulary))
+    exporter = Exporter(source, options, features)
+    export = exporter.export
     with building(target) as draft:
-        write_json(draft / "config.json", ids | config | {"dtype": dtype, "torch_dtype": dtype})
-        if origin.generation_config:
-            write_json(draft / "generation_config.json", origin.generation_config)
-        notices += _write_tokenizer(tokenizer, model, draft, target)
-        _add_end_tokens(draft, export.end_tokens)
-        write_safetensors(draft, tensors, options.max_shard_mb * 1e6)
-    print_notices(notices)
-    return config["architectures"][0]
+        if export.write_instead:
+            # Only for the tokenizer's class.
+            write_json(draft / "config.json", exporter.config)
+            notices = exporter.write_tokenizer(draft, target)
+            (draft / "config.json").unlink()
+            adapter = export.write_instead(draft, exporter.plan)
+            written = f"{adapter} for a {exporter.family.architecture}"
+        else:
+            notices = exporter.write(draft, target, exporter.tensors())
+            written = exporter.config["architectures"][0]
+    print_notices([*export.caveats, *notices])
+    return written
+
+
+class Exporter:
+    """Making one settles the family, the config and the tensors' names, and writes nothing."""
+
+    def __init__(self, source: Path, options: ExportOptions, features: Iterable[Feature]) -> None:
+        step, args, weights = open_step(source, options.ckpt_step)
+        self.options = options
+        self.export = export = Export(step, normalized(args), weights)
+        for feature in features:
+            feature.for_export(export)
+        model = export.model
+        self.origin = origin = Origin.of(args)
+        self.tokenizer = _tokenizer(model, export.step.parent, options.tokenizer_model)
+        self.rows = export.weights.shapes.get(EMBEDDING, (0,))[0]
+        tokens = self.tokenizer.vocab_size
+        self.vocabulary = max(tokens, min(tokens + model.extra_vocab_size, self.rows))
+        self.config = write_config(model, self.vocabulary, origin.config)
+        self.family = family = family_of(self.config)
+
+        is_same_family = family.model_type == origin.config.get("model_type")
+        keeps_bare_names = origin.bare_names and is_same_family and not export.write_instead
+        base = "" if keeps_bare_names else family.base
+        self.plan = list(links(family, model, self.vocabulary, base))
+        _require_exactly(self.plan, export.weights, export.step)
+        self.copies = depth_tables(family, model, base)
+        """Tensors that repeat a table, with the table's key."""
+        is_tied = not (model.untie_embeddings_and_output_weights or has_score_head(model))
+        if origin.stores_tied_head and is_tied:
+            self.copies[HEAD] = EMBEDDING
+
+    @cached_property
+    def _own_dtype(self) -> torch.dtype:
+        return self.export.weights["decoder.final_layernorm.weight"].dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        name = self.origin.dtype if self.options.dtype == "source" else self.options.dtype
+        return getattr(torch, name) if name else self._own_dtype
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        weights = self.export.weights
+        tensors = itertools.chain(
+            (each for link in self.plan for each in link.split(weights[link.key]).items()),
+            ((name, weights[key][: self.vocabulary]) for name, key in self.copies.items()),
+        )
+        if self.dtype == self._own_dtype:
+            return tensors
+        return ((name, converted(tensor, self.dtype, name)) for name, tensor in tensors)
+
+    def write(self, draft: Path, target: Path, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+        """Fill the folder that will become `target`. Returns notes."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        ids = {"bos_token_id": None, "eos_token_id": self.tokenizer.eod}
+        config = ids | self.config | {"dtype": dtype, "torch_dtype": dtype}
+        write_json(draft / "config.json", config)
+        if self.origin.generation_config:
+            write_json(draft / "generation_config.json", self.origin.generation_config)
+        notices = list(_caveats(self.export.model, self.rows, self.vocabulary))
+        notices += self.write_tokenizer(draft, target)
+        everything = itertools.chain(tensors, _buffers(self.export.step))
+        write_safetensors(draft, everything, self.options.max_shard_mb * 1e6)
+        return notices
+
+    def write_tokenizer(self, draft: Path, target: Path) -> list[str]:
+        notices = list(_write_tokenizer(self.tokenizer, self.export.model, draft, target))
+        _add_end_tokens(draft, self.export.end_tokens)
+        return notices
 
 
 def _write_tokenizer(
@@ -189,15 +222,13 @@ def _write_tokenizer(
         )
 
 
-def _converted(
-    tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in tensors:
-        # A router's bias is in fp32 in any model.
-        result = tensor if name.endswith("correction_bias") else narrowed(tensor, dtype, name)
-        if dtype == torch.float16 and result.isinf().any():
-            raise UsageError(f"{name} has values beyond float16. Export in bfloat16 or float32.")
-        yield name, result
+def converted(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    if name.endswith(("correction_bias", "expert_bias")):  # A router's is in fp32 in any model.
+        return tensor
+    result = narrowed(tensor, dtype, name)
+    if dtype == torch.float16 and result.isinf().any():
+        raise UsageError(f"{name} has values beyond float16. Export in bfloat16 or float32.")
+    return result
 
 
 def _add_end_tokens(folder: Path, tokens: list[int]) -> None:

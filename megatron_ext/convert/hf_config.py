@@ -18,6 +18,7 @@ from transformers import AutoConfig
 
 from megatron_ext.checkpoints.architecture import facts, normalized, with_defaults
 from megatron_ext.checkpoints.score_head import has_score_head, score_head_record
+from megatron_ext.convert.compressed.scheme import Scheme
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.known import FAMILIES
 from megatron_ext.convert.families.rules import Values
@@ -35,7 +36,7 @@ _DROPPED = """
     model_type architectures vocab_size dtype torch_dtype transformers_version _name_or_path
     auto_map id2label label2id _num_labels num_labels n_ctx gradient_checkpointing is_llama_config
     output_attentions output_hidden_states output_past return_dict problem_type use_mrope
-    chunk_size_feed_forward is_encoder_decoder _attn_implementation_autoset
+    chunk_size_feed_forward is_encoder_decoder _attn_implementation_autoset quantization_config
 """
 # Left by other trainers. transformers does not read them, and they are harmless when off.
 _OFF = "rope_interleaved"
@@ -87,6 +88,8 @@ def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
 
     values: Values = {"vocab_size": parsed.vocab_size}
     problems: list[str] = []
+    with collecting(problems):
+        Scheme.of(config)
     if is_classifier(config):
         values["score_head"] = score_head_record(parsed.pad_token_id)
         if parsed.num_labels != 1:

@@ -42,7 +42,7 @@ class SafetensorsReader:
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.quantized: set[str] = set()
-        self._paths: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
         for path in _shards(folder):
             try:
                 self._read_header(path)
@@ -52,17 +52,20 @@ class SafetensorsReader:
     def _read_header(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 - it cannot be iterated.
-                if name in self._paths:
-                    raise UsageError(f"{name} is in both {self._paths[name]} and {path}.")
+                if name in self.paths:
+                    raise UsageError(f"{name} is in both {self.paths[name]} and {path}.")
                 header = file.get_slice(name)
-                self._paths[name] = path
+                self.paths[name] = path
                 self.shapes[name] = tuple(header.get_shape())
                 if header.get_dtype() not in _FLOATS:
                     self.quantized.add(name)
 
     def __getitem__(self, name: str) -> Tensor:
+        return self.stored(name)
+
+    def stored(self, name: str) -> Tensor:
         # A file that stayed open would keep every page that was read in memory.
-        with safe_open(self._paths[name], "pt") as file:
+        with safe_open(self.paths[name], "pt") as file:
             return file.get_tensor(name)
 
 

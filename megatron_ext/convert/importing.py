@@ -17,6 +17,8 @@ from torch import Tensor
 
 from megatron_ext.checkpoints.architecture import normalized, with_defaults
 from megatron_ext.convert import tokenizer_files
+from megatron_ext.convert.compressed.reading import DequantizingReader
+from megatron_ext.convert.compressed.scheme import Scheme
 from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.rules import Values, refusal
 from megatron_ext.convert.hf_config import family_of, load_json, read_config, unread_keys
@@ -45,7 +47,9 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
 
     patterns = ["config.json", "model*.safetensors*", *tokenizer_files.FILES]
     source = fetch(name, options.revision, patterns)
-    tensors = SafetensorsReader(source)
+    heeded = {key: config[key] for key in config if key not in options.ignore_config_keys}
+    scheme = Scheme.of(heeded)
+    tensors = DequantizingReader(source, scheme) if scheme else SafetensorsReader(source)
     base = family.base if any(each.startswith(family.base) for each in tensors.shapes) else ""
     _settle_depths(args, family, base, tensors)
     model = normalized(args)
@@ -60,6 +64,8 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
         redundant.add(HEAD)
     _require_planned_tensors(name, tensors, plan, redundant)
 
+    if isinstance(tensors, DequantizingReader) and (rounding := tensors.input_rounding(plan)):
+        args.input_rounding = rounding.record()
     generation = source / "generation_config.json"
     generation_config = load_json(generation) if generation.exists() else None
     args.hf_origin = Origin(config, generation_config, not base, stores_tied_head).dumps()

@@ -4,8 +4,9 @@ With a stride below its length, a window's first tokens are only context for the
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from megatron.core import parallel_state
 from megatron_ext.chat.conversations import Example
 from megatron_ext.inference.model import LanguageModel
 
-_LOGITS_AT_ONCE = 2**24
 _NOTHING = Example(np.zeros(2, np.int32), np.zeros(2, bool))
 
 
@@ -35,6 +35,54 @@ class Score:
     @property
     def perplexity(self) -> float:
         return math.exp(min(self.loss, 700))  # Not much more overflows a float.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A score other than the loss."""
+
+    value: float
+    stderr: float | None = None
+
+
+Measure = Callable[[LanguageModel], dict[str, Measurement]]
+"""Every rank calls it."""
+
+
+@dataclass
+class Report:
+    """What evaluate prints."""
+
+    losses: dict[str, Score] = field(default_factory=dict)
+    length: int = 0
+    stride: int = 0
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        def figures(each: Score) -> dict[str, float]:
+            return {"loss": each.loss, "perplexity": each.perplexity, "tokens": each.tokens}
+
+        result: dict[str, Any] = {}
+        if self.losses:
+            result |= figures(sum(self.losses.values(), Score()))
+            result |= {"seq_length": self.length, "stride": self.stride}
+            result["data"] = {name: figures(each) for name, each in self.losses.items()}
+        if self.measurements:
+            result["scores"] = {name: asdict(each) for name, each in self.measurements.items()}
+        return result
+
+    def lines(self) -> Iterator[str]:
+        rows = list(self.losses.items())
+        if len(rows) > 1:
+            rows.append(("all", sum(self.losses.values(), Score())))
+        for name, each in rows:
+            yield (
+                f"{name}: loss {each.loss:.4f}, perplexity {each.perplexity:.3f}, on "
+                f"{each.tokens:,} tokens in windows of {self.length} with stride {self.stride}"
+            )
+        for name, found in self.measurements.items():
+            spread = "" if found.stderr is None else f" +- {found.stderr:.4f}"
+            yield f"{name}: {found.value:.4f}{spread}"
 
 
 @dataclass(frozen=True)
@@ -101,10 +149,14 @@ def _loss_and_count(model: LanguageModel, examples: Sequence[Example]) -> torch.
     is_scored = _padded([each.is_answer[1:] for each in examples], bool, model.device)
     hidden = model.hidden(batch[:, :-1]).transpose(0, 1)[is_scored]
     labels = batch[:, 1:][is_scored]
-    # The logits of a whole batch can be larger than the model, so they are made in pieces.
-    size = max(1, _LOGITS_AT_ONCE // model.vocabulary)
     totals = torch.tensor([0, len(labels)], dtype=torch.float64, device=model.device)
-    for first in range(0, len(labels), size):
-        logits = model.project(hidden[first : first + size, None])[:, 0]
-        totals[0] += F.cross_entropy(logits, labels[first : first + size], reduction="sum")
+    totals[0] = summed_loss(model, hidden, labels)
     return totals
+
+
+def summed_loss(model: LanguageModel, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    total = hidden.new_zeros((), dtype=torch.float64)
+    for part in model.pieces(len(labels)):
+        logits = model.project(hidden[part, None])[:, 0]
+        total += F.cross_entropy(logits, labels[part], reduction="sum")
+    return total

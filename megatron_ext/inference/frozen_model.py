@@ -9,6 +9,7 @@ from megatron.training import checkpointing
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.checkpoints.loading import load_into
+from megatron_ext.checkpoints.score_head import has_score_head
 from megatron_ext.compat.globals import as_the_current_run
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.model import LanguageModel
@@ -40,7 +41,31 @@ def load_frozen_model(
     state is left as it is. `flags` are added to those that the checkpoint holds. With
     `merges`, adapters go into their weights, as for generating.
     """
-    command = _command_for(job, os.fspath(path), flags)
+    command = _command_for(job, os.fspath(path), flags, _LIKE_THE_JOB.split())
+    chunks = _load(job, command, path)
+    for feature in command.active if merges else ():
+        feature.for_inference(LanguageModel.in_job(job, chunks))
+    return chunks
+
+
+def load_partner(model: LanguageModel, path: str) -> LanguageModel:
+    """A model to decode beside `model`. It has positions of its own."""
+    job = model.job
+    assert job is not None
+    shared = [dest for dest in _LIKE_THE_JOB.split() if dest != "seq_length"]
+    command = _command_for(job, path, (), shared)
+    chunks = _load(job, command, path)
+    if has_score_head(command.args):
+        raise UsageError(f"{path} holds a reward model, which predicts no tokens.")
+    partner = LanguageModel.in_job(job, chunks)
+    partner.max_length = command.args.max_position_embeddings
+    partner.checks_logits = model.checks_logits
+    for feature in command.active:
+        feature.for_inference(partner)
+    return partner
+
+
+def _load(job: Job, command: Command, path: str | os.PathLike[str]) -> list[Any]:
     with restoring_environment():
         inputs = open_inputs(command, prepare(command, Machine.detect()))
     if inputs is None or command.problems:
@@ -57,12 +82,10 @@ def load_frozen_model(
         builder = config.model.get_builder_cls()(config.model)
         chunks = builder.build_distributed_models(groups, wrap_with_ddp=False)
         load_into(command, inputs.checkpoint, checkpointing.load_checkpoint, chunks, None, None)
-    for feature in command.active if merges else ():
-        feature.for_inference(LanguageModel.in_job(job, chunks))
     return [chunk.eval().requires_grad_(False) for chunk in chunks]
 
 
-def _command_for(job: Job, path: str, flags: tuple[str, ...]) -> Command:
+def _command_for(job: Job, path: str, flags: tuple[str, ...], shared: list[str]) -> Command:
     args = job.command.args
     words = [
         *WEIGHTS_ONLY.split(),
@@ -72,7 +95,7 @@ def _command_for(job: Job, path: str, flags: tuple[str, ...]) -> Command:
         f"--rank={args.rank}",
         f"--world-size={args.world_size}",
         f"--local-rank={args.local_rank}",
-        *job.command.words_for([*_LIKE_THE_JOB.split(), "external_gpu_device_mapping"]),
+        *job.command.words_for([*shared, "external_gpu_device_mapping"]),
     ]
     command = read_command([*words, *flags])
     command.reads_data = False

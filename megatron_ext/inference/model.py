@@ -20,6 +20,7 @@ NOT_FINITE = (
     "the model's outputs are not finite. If its run diverged, choose an earlier step with "
     "--ckpt-step. If --fp16 overflows, use --bf16 or neither."
 )
+_LOGITS_AT_ONCE = 2**24
 _LARGEST_LOGIT = 1e30  # Beyond this, a low temperature overflows fp32.
 
 
@@ -44,6 +45,7 @@ class LanguageModel:
     """Whether only its own `forward` knows what it computes. `hidden` then gives the logits."""
     checks_logits: bool = False
     """Whether logits that are not finite are an error. In a job, the run decides what follows."""
+    job: Job | None = None
 
     @classmethod
     def in_job(cls, job: Job, chunks: list[Any]) -> Self:
@@ -58,7 +60,8 @@ class LanguageModel:
             )
         tokenizer = job.inputs.tokenizer
         vocabulary = min(tokenizer.vocab_size + args.extra_vocab_size, gpt.vocab_size)
-        return cls(gpt, tokenizer, vocabulary, args.max_position_embeddings, args.seq_length)
+        positions = args.max_position_embeddings
+        return cls(gpt, tokenizer, vocabulary, positions, args.seq_length, job=job)
 
     @property
     def has_cache(self) -> bool:
@@ -92,6 +95,20 @@ class LanguageModel:
             )
         return [int(word) for word in words]
 
+    def encode_bare(self, text: str, place: str) -> list[int]:
+        """Without the special tokens that the tokenizer puts around every text."""
+        tokens = self.encode(text, place)
+        return self.tokenizer.tokenize_bare(text) if self.tokenizer.reads_text else tokens
+
+    def encode_start(self, text: str, place: str) -> list[int]:
+        """A text that is to go on. An empty one is the start of a document."""
+        tokens = self.encode(text, place)
+        if tokens and self.tokenizer.appends_eod():
+            tokens.pop()
+        if not tokens and self.tokenizer.eod is not None:
+            return [self.tokenizer.eod]  # A document starts after the end of another.
+        return tokens
+
     def hidden(
         self, tokens: Tensor, positions: Tensor | None = None, before: Tensor | None = None
     ) -> Tensor:
@@ -104,9 +121,14 @@ class LanguageModel:
         if self.is_custom:
             logits = self.gpt(tokens.to(self.device), positions, None, runtime_gather_output=True)
             return logits.transpose(0, 1)
-        embedded, rotary, *_ = self.gpt._preprocess(tokens.to(self.device), positions)
+        embedded, rotary = self.embed(tokens.to(self.device), positions)
         context = self.retriever(tokens, before) if self.retriever else None
         return self.gpt.decoder(embedded, None, context=context, rotary_pos_emb=rotary)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+        """The first layer's input, and the angles that all layers rotate by."""
+        embedded, rotary, *_ = self.gpt._preprocess(tokens, positions)
+        return embedded, rotary
 
     def project(self, hidden: Tensor, head: Any = None, multiply: Linear = linear) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""
@@ -121,14 +143,22 @@ class LanguageModel:
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(share, gpt.tp_group)
         return self._checked(logits[..., : self.vocabulary].float())
 
+    def pieces(self, tokens: int) -> list[slice]:
+        """Those to `project` at once: the logits of a whole batch can be larger than the model."""
+        size = max(1, _LOGITS_AT_ONCE // self.vocabulary)
+        return [slice(first, first + size) for first in range(0, tokens, size)]
+
     def next_token_logits(self, hidden: Tensor, multiply: Linear, head: Any = None) -> Tensor:
         """Those of the tokenizer's tokens, for ranks that decode the same rows together."""
+        return self.agreed_logits(hidden, multiply, head)[..., : self.tokenizer.vocab_size]
+
+    def agreed_logits(self, hidden: Tensor, multiply: Linear, head: Any = None) -> Tensor:
         if self.gpt.config.expert_model_parallel_size > 1:
             # Each GPU sums its experts' outputs in another order, which could decide a near tie.
             group = parallel_state.get_expert_tensor_and_model_parallel_group()
             hidden = hidden.contiguous()
             torch.distributed.broadcast(hidden, group=group, group_src=0)
-        return self.project(hidden, head, multiply)[..., : self.tokenizer.vocab_size]
+        return self.project(hidden, head, multiply)
 
     def _checked(self, logits: Tensor) -> Tensor:
         # A NaN fails the comparison too.

@@ -38,11 +38,8 @@ def model_finders(command: Command) -> list[Feature]:
     ]
 
 
-@contextmanager
-def open_model(
-    command: Command, *more_flags: str, prefers_cache: bool = False
-) -> Iterator[LanguageModel]:
-    """Raises the command's problems first, since loading takes a while."""
+def find_checkpoint(command: Command) -> None:
+    """Set `load`. The command's problems are raised first, since a conversion takes a while."""
     finders = model_finders(command)
     if not (command.args.load or finders):
         command.problems.append("missing --load DIR.")
@@ -50,6 +47,13 @@ def open_model(
         raise UsageError(*command.problems)
     for feature in finders:
         feature.find_model()
+
+
+@contextmanager
+def open_model(
+    command: Command, *more_flags: str, prefers_cache: bool = False
+) -> Iterator[LanguageModel]:
+    find_checkpoint(command)
     dests = [dest for dest in _BORROWED.split() if dest != "load"]
     words = command.words_for([*dests, *feature_dests(Use.INFERENCE)])
     with open_checkpoint(

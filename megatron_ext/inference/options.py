@@ -69,9 +69,13 @@ class PromptOptions(Options):
     chat_template: str | None = None
     """A file with a Jinja template, in place of the tokenizer's. Implies --chat."""
 
+    score: list[str] | None = option(None, nargs="*")
+    """Generate nothing, and give the log-probabilities of these continuations, or of each record's
+    "continuation"."""
+
 
 @dataclass
-class DecodingOptions(Options):
+class SamplingOptions(Options):
     """How tokens are chosen. Without a flag that samples or searches, greedily."""
 
     max_new_tokens: int = option(64, above=0)
@@ -92,6 +96,36 @@ class DecodingOptions(Options):
     seed: int = option(1234, at_least=0, below=2**63)
     """The seed of the sampling."""
 
+    repetition_penalty: float = option(1.0, above=0)
+    """Above 1, makes the tokens that have appeared less likely."""
+
+    frequency_penalty: float = option(0.0, at_least=-100, at_most=100)
+    """Taken from a token's logit for each time that the continuation has had it."""
+
+    presence_penalty: float = option(0.0, at_least=-100, at_most=100)
+    """Taken from a token's logit once, if the continuation has had it."""
+
+    no_repeat_ngram_size: int = option(0, at_least=0)
+    """Never repeat a run of this many tokens."""
+
+    stop: list[str] | None = option(None, action="extend")
+    """Strings that end a continuation, and are not part of it."""
+
+    races_in_blocks: ClassVar[bool] = False
+    """Whether to sample in a faster way, in which a seed does not give transformers' tokens."""
+    LEAST_TEMPERATURE: ClassVar[float] = 1e-6
+    """A lower one can overflow the logits."""
+
+    @property
+    def samples(self) -> bool:
+        asked = (self.temperature, self.top_k, self.top_p) != (None, None, None)
+        return asked and self.temperature != 0
+
+
+@dataclass
+class DecodingOptions(SamplingOptions):
+    """How tokens are chosen. Without a flag that samples or searches, greedily."""
+
     num_beams: int = option(1, above=0)
     """The width of the beam search."""
 
@@ -101,22 +135,31 @@ class DecodingOptions(Options):
     n_best: int = option(1, arg_names=["--n-best", "--num-return-sequences"], above=0)
     """The continuations for each prompt: the best beams, or independent samples."""
 
-    repetition_penalty: float = option(1.0, above=0)
-    """Above 1, makes the tokens that have appeared less likely."""
+    num_beam_groups: int = option(1, above=0)
+    """Divide the beams into this many groups, which avoid each other's tokens."""
 
-    no_repeat_ngram_size: int = option(0, at_least=0)
-    """Never repeat a run of this many tokens."""
+    diversity_penalty: float = option(1.0, at_least=0)
+    """What a token costs a group, for each beam of an earlier group that has just taken it."""
 
-    stop: list[str] | None = option(None, action="extend")
-    """Strings that end a continuation, and are not part of it."""
+    require: list[str] | None = option(None, action="extend")
+    """Phrases that each continuation must hold. A record's "require" adds its own."""
+
+    require_in_order: bool = False
+    """The phrases must come in the order in which they are given."""
 
     speculative: bool = False
     """Draft tokens with the model's MTP depths. The result is the greedy one."""
 
-    races_in_blocks: ClassVar[bool] = False
-    """Whether to sample in a faster way, in which a seed does not give transformers' tokens."""
 
-    @property
-    def samples(self) -> bool:
-        asked = (self.temperature, self.top_k, self.top_p) != (None, None, None)
-        return asked and self.temperature != 0
+@dataclass
+class EnsembleOptions(Options):
+    """Further models that have a say in each token. They must have the same tokenizer."""
+
+    ensemble: list[str] | None = option(None, action="extend")
+    """Checkpoints whose probabilities are averaged with the model's."""
+
+    fusion_model: str | None = None
+    """A checkpoint whose log-probabilities are added, times --fusion-weight."""
+
+    fusion_weight: float = option(0.3, at_least=-100, at_most=100)
+    """Below 0, it steers away from what --fusion-model finds likely."""

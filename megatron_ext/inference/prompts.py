@@ -34,6 +34,14 @@ class Prompt:
     record: dict[str, Any]
     """The record has "prompt" or "messages". All of it is repeated in the result."""
 
+    def strings(self, key: str) -> list[str]:
+        """A field that may be absent, one string or a list of them."""
+        value = self.record.get(key)
+        values = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(each, str) for each in values):
+            raise UsageError(f'{self.place}: "{key}" must be a string, or a list of strings.')
+        return values
+
 
 def read_prompts(options: PromptOptions) -> list[Prompt]:
     path = options.prompts_file
@@ -100,7 +108,7 @@ def encode_prompts(
             extras = map(prompt.record.get, ("tools", "chat_template_kwargs"))
             tokens = template.encode(_messages(prompt, options.system), prompt.place, *extras)
         else:
-            tokens = _encode_plain(prompt, model)
+            tokens = model.encode_start(prompt.record["prompt"], prompt.place)
         if not tokens:
             problems.append(f"{prompt.place} has no tokens.")
         elif len(tokens) + new_tokens - 1 > model.max_length:  # The last new one is never input.
@@ -112,16 +120,6 @@ def encode_prompts(
     if problems:
         raise UsageError(*problems[:_MOST_PROBLEMS])
     return encoded
-
-
-def _encode_plain(prompt: Prompt, model: LanguageModel) -> list[int]:
-    tokenizer = model.tokenizer
-    tokens = model.encode(prompt.record["prompt"], prompt.place)
-    if tokens and tokenizer.appends_eod():
-        tokens.pop()  # The text is to go on.
-    if not tokens and tokenizer.eod is not None:
-        return [tokenizer.eod]  # A document starts after the end of another.
-    return tokens
 
 
 def _messages(prompt: Prompt, system: str | None) -> Messages:

@@ -20,10 +20,13 @@ class Kernels:
     lightop_norm: bool = False
     linears: str = "megatron"
     flux_transposes_weight: bool = False
+    separate_norms: bool = False
+    """Whether Transformer Engine must not fuse them into its linears."""
 
     @property
     def change_the_layers(self) -> bool:
-        return self.fused_attention or self.lightop_norm or self.linears != "megatron"
+        has_our_norms = self.lightop_norm or self.separate_norms
+        return self.fused_attention or has_our_norms or self.linears != "megatron"
 
 
 class TorchBackend(LocalSpecProvider):

@@ -7,6 +7,7 @@ import torch
 
 from megatron_ext.inference.decoding import engine, speculation
 from megatron_ext.inference.decoding.cache import Cache, stepping
+from megatron_ext.inference.decoding.ensemble import Ensemble
 from megatron_ext.inference.decoding.requests import Request
 from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.loading import open_checkpoint
@@ -83,9 +84,9 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(checkpoint):
 def test_no_token_is_computed_twice_or_for_a_finished_row(checkpoint):
     long, short = Request([1, 2, 3], 5, [0]), Request([4, 5], 2, [0, 1])
     waiting, late = Request([1, 2, 9, 9], 2, [0]), Request([7], 1, [0])
-    with open_checkpoint(checkpoint("llama")) as model, stepping(model.gpt) as stepper:
+    with open_checkpoint(checkpoint("llama")) as model, (alone := Ensemble(model)).decoding():
         model.hidden = mock.Mock(wraps=model.hidden)
-        running = engine.Engine(model, stepper, DecodingOptions(), [], None, size=3)
+        running = engine.Engine(alone, DecodingOptions(), [], None, size=3)
         for request in (long, short, waiting):
             running.add(request)
         for step in range(7):

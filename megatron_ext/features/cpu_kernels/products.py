@@ -107,7 +107,7 @@ def _attention_backward(dtype: torch.dtype, plain: Any, *args: Any, **options: A
 def onednn_beats_blas() -> bool:
     """MKL is not tuned for AMD's processors, and leaves their AVX-512 unused."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and "AMD" in host.processor_name()
+    return has_both and bool(torch.backends.mkldnn.enabled) and "AMD" in host.processor_name()
 
 
 def on_onednn() -> AbstractContextManager[None]:

@@ -13,7 +13,8 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from megatron_ext.compat import devices
-from megatron_ext.features.gpu_kernels.upgrades import Upgrade, has_hooks
+from megatron_ext.features.gpu_kernels.upgrades import Upgrade
+from megatron_ext.kernels.hooks import has_hooks
 
 _ALIGNMENT = 8  # Rows of 16 bytes.
 

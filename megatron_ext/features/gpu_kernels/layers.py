@@ -23,8 +23,9 @@ from megatron.core.utils import ensure_params_ready, make_viewless_tensor
 from torch import Tensor, nn
 
 from megatron_ext.features.gpu_kernels import fp8, wgrad
-from megatron_ext.features.gpu_kernels.upgrades import TOLERANCE, Upgrade, has_hooks, require_close
+from megatron_ext.features.gpu_kernels.upgrades import TOLERANCE, Upgrade, require_close
 from megatron_ext.kernels.attention import FusedAttention
+from megatron_ext.kernels.hooks import has_hooks
 
 # With any of these, something runs between the parts that the compiler cannot trace.
 _UNTRACEABLE = ("attention_output_gate", "no_rope_freq", "test_mode", "qk_clip")

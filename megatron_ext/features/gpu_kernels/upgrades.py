@@ -1,6 +1,6 @@
 """What a faster kernel must say of itself, and how the ranks agree to use it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -72,16 +72,6 @@ def require_close(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE
     error = float((actual.detach().float() - expected).norm() / expected.norm().clamp(min=1e-30))
     if not error < tolerance:  # A NaN fails too.
         raise ArithmeticError(f"it is off by {error:.0%}")
-
-
-def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether something relies on their being called. DDP's hooks only wait for the weights."""
-    return any(
-        "DistributedDataParallel" not in getattr(hook, "__qualname__", "")
-        for module in modules
-        for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-        for hook in hooks.values()
-    )
 
 
 class Installer(Callback):

@@ -3,9 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-import torch.distributed as dist
 from megatron.training.callbacks import Callback, CallbackContext
-from megatron.training.global_vars import get_tensorboard_writer
 
 from megatron_ext.chat.conversations import Example
 from megatron_ext.features.sft.rouge import rouge
@@ -13,6 +11,7 @@ from megatron_ext.inference.generation import Generator
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.inference.options import DecodingOptions
 from megatron_ext.job.start import Job
+from megatron_ext.toolkit.scores import add_to_validation
 
 _BATCH = 16
 
@@ -33,14 +32,7 @@ class AnswerScores(Callback):
         model.turn_ends = self.stops
         scores = list(self._scores(Generator(model, self.decoding)))
         means = {name: statistics.fmean(each[name] for each in scores) for name in scores[0]}
-        context.total_loss_dict.update(means)
-        if dist.get_rank() != dist.get_world_size() - 1:
-            return
-        listed = " | ".join(f"{name}: {value:.4f}" for name, value in means.items())
-        print(f" generated answers to {len(scores)} rows | {listed} |", flush=True)
-        if writer := get_tensorboard_writer():
-            for name, value in means.items():
-                writer.add_scalar(f"{name} validation", value, context.train_state.iteration)
+        add_to_validation(context, f"generated answers to {len(scores)} rows", means)
 
     def _scores(self, generate: Generator) -> Iterator[dict[str, float]]:
         def text(tokens: list[int]) -> str:

@@ -5,7 +5,6 @@ what it means there.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,94 +13,38 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from megatron_ext.inference.decoding.cache import Cache, Stepper
-from megatron_ext.inference.decoding.products import linear
-from megatron_ext.inference.decoding.requests import StopCheck
-from megatron_ext.inference.model import LanguageModel
+from megatron_ext.inference.decoding.beam_steps import BeamSteps
+from megatron_ext.inference.decoding.ensemble import Ensemble
+from megatron_ext.inference.decoding.requests import Hypothesis, StopCheck
+from megatron_ext.inference.decoding.sampling import penalize_counts
 from megatron_ext.inference.options import DecodingOptions
 
 
-@dataclass(frozen=True)
-class Hypothesis:
-    tokens: list[int]
-    """The new ones, with the token that ended the text, if one did."""
-    score: float | None = None
-
-
 class _GenerationAdapter(PreTrainedModel, GenerationMixin):
-    """A Megatron model as transformers' `generate` expects one.
+    """A Megatron model as transformers' `generate` expects one, without its cache API.
 
-    It takes whole sequences and keeps the cache itself, so it needs no cache API of transformers.
     Padding is one more id, which is never chosen. A real token in its place would draw the
     repetition penalty, and a prompt's result would depend on its batch.
     """
 
-    def __init__(
-        self, model: LanguageModel, stepper: Stepper | None, capacity: int, beams: int
-    ) -> None:
-        super().__init__(PreTrainedConfig(vocab_size=model.tokenizer.vocab_size + 1))
-        self.language_model = model
-        self.stepper = stepper
-        self.beams = beams
-        self.pad = model.tokenizer.vocab_size
-        self.kv_cache = Cache(capacity)
+    def __init__(self, steps: BeamSteps) -> None:
+        super().__init__(PreTrainedConfig(vocab_size=steps.pad + 1))
+        self.steps = steps
 
     @property
     def device(self) -> torch.device:
-        return self.language_model.device
+        return self.steps.ensemble.main.device
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **_: Any) -> dict[str, Any]:
         return {"input_ids": input_ids}
 
     def forward(self, input_ids: Tensor, **_: Any) -> CausalLMOutput:
-        model = self.language_model
-        if self.stepper:
-            hidden = self._step(self.stepper, input_ids)
-        else:  # A row that has ended is filled with padding, which the embedding lacks.
-            hidden = model.hidden(input_ids.clamp(max=self.pad - 1))
-        multiply = self.stepper.linear if self.stepper else linear
-        logits = model.next_token_logits(hidden[-1:], multiply).transpose(0, 1)
+        logits = self.steps.logits(input_ids)[:, None]
         return CausalLMOutput(logits=F.pad(logits, (0, 1), value=-torch.inf))
-
-    def _step(self, stepper: Stepper, input_ids: Tensor) -> Tensor:
-        """The hidden state of each beam's last token."""
-        if self.kv_cache.length == 0:  # A prompt's beams are still the same, so one is computed.
-            prompts = input_ids[:: self.beams]
-            padding = (prompts == self.pad).sum(dim=1)
-            self.kv_cache.padding = padding if padding.any() else None
-            hidden = self._extend(stepper, prompts)[-1:].repeat_interleave(self.beams, dim=1)
-            self.kv_cache = self.kv_cache.repeated(self.beams)
-        else:
-            self.kv_cache.reorder(self._parents(input_ids))
-            hidden = self._extend(stepper, input_ids)
-        self.previous = input_ids.clone()
-        return hidden
-
-    def _extend(self, stepper: Stepper, input_ids: Tensor) -> Tensor:
-        """The hidden states of the tokens that the cache does not have yet."""
-        cache = self.kv_cache
-        # Padding is masked, but it must still be an id that the embedding has.
-        tokens = input_ids.clamp(max=self.pad - 1)
-        before, new = tokens.tensor_split([cache.length], dim=1)
-        positions = torch.arange(cache.length, input_ids.shape[1], device=self.device)[None]
-        if cache.padding is not None:
-            positions = (positions - cache.padding[:, None]).clamp(min=0)
-        with stepper.continuing(cache, new.shape[1]):
-            return self.language_model.hidden(new, positions.expand_as(new), before)
-
-    def _parents(self, sequences: Tensor) -> Tensor:
-        """For each beam, the row of the last step that it grew from."""
-        now = sequences[:, :-1].unflatten(0, (-1, self.beams))
-        before = self.previous.unflatten(0, (-1, self.beams))
-        is_parent = (now[:, :, None] == before[:, None]).all(dim=3)
-        within = is_parent.int().argmax(dim=2)
-        firsts = torch.arange(0, len(sequences), self.beams, device=self.device)
-        return (firsts[:, None] + within).flatten()
 
 
 def search(
-    model: LanguageModel,
-    stepper: Stepper | None,
+    ensemble: Ensemble,
     prompts: Sequence[list[int]],
     options: DecodingOptions,
     end_tokens: list[int],
@@ -109,21 +52,27 @@ def search(
 ) -> list[list[Hypothesis]]:
     """The `n_best` continuations of each prompt."""
     width = max(map(len, prompts))
-    adapter = _GenerationAdapter(model, stepper, width + options.max_new_tokens, options.num_beams)
-    pad = adapter.pad
+    steps = BeamSteps(ensemble, width + options.max_new_tokens, options.num_beams)
+    pad = steps.pad
+    device = ensemble.main.device
     left_padded = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
-    rows = torch.tensor(left_padded, device=model.device)
 
     def new_tokens(sequences: Tensor) -> list[list[int]]:
         return [[token for token in row if token != pad] for row in sequences[:, width:].tolist()]
 
     def has_stopped(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
         assert stops is not None
-        return torch.tensor([stops(row) for row in new_tokens(sequences)], device=model.device)
+        return torch.tensor([stops(row) for row in new_tokens(sequences)], device=device)
 
-    result = adapter.generate(
-        rows,
+    def penalized(sequences: Tensor, scores: Tensor) -> Tensor:
+        penalize_counts(scores, new_tokens(sequences), options)
+        return scores
+
+    counts_matter = options.frequency_penalty or options.presence_penalty
+    result = _GenerationAdapter(steps).generate(
+        torch.tensor(left_padded, device=device),
         generation_config=_generation_config(options, end_tokens, pad),
+        logits_processor=[penalized] if counts_matter else None,
         stopping_criteria=[has_stopped] if stops else None,
     )
     scores = result.sequences_scores.tolist()

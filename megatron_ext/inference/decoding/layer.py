@@ -18,6 +18,7 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
 from megatron_ext.inference.decoding.products import Linear
+from megatron_ext.kernels.hooks import has_hooks
 from megatron_ext.kernels.norms import LayerNorm, RMSNorm
 
 Step = Callable[[Tensor], Tensor]
@@ -42,7 +43,7 @@ def _with_bias(module: Any) -> Callable[..., Tensor]:
 
 def _linear(module: Any, linear: Linear) -> Step:
     is_plain = type(module) in (ColumnParallelLinear, RowParallelLinear)
-    if is_plain and module.tp_group.size() == 1 and not module._forward_hooks:  # Such as LoRA's.
+    if is_plain and module.tp_group.size() == 1 and not has_hooks([module]):  # Such as LoRA's.
         weight = module.weight
         bias = module.bias
         return lambda hidden: linear(hidden, weight, bias)

@@ -1,6 +1,8 @@
 """The next token of rows of any lengths. Each option means what it does in transformers."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -8,23 +10,50 @@ from torch import Tensor
 
 from megatron_ext.compat import devices
 from megatron_ext.inference.decoding.requests import Row
-from megatron_ext.inference.options import DecodingOptions
+from megatron_ext.inference.options import SamplingOptions
 
 _BLOCK = 128
 
 
-def choose(
-    logits: Tensor, rows: Sequence[Row], options: DecodingOptions, end_tokens: list[int]
-) -> list[int]:
-    """`logits` is `[rows, vocabulary]`, and is overwritten."""
+class Text(Protocol):
+    @property
+    def prompt(self) -> list[int]: ...
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+
+def penalize(
+    logits: Tensor, rows: Sequence[Text], options: SamplingOptions, end_tokens: list[int]
+) -> None:
+    """`logits` is `[rows, vocabulary]`."""
     if options.repetition_penalty != 1:
         seen = _places(logits, [list({*row.prompt, *row.tokens}) for row in rows])
         scores = logits[seen]
         penalty = options.repetition_penalty
         logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
+    penalize_counts(logits, [row.tokens for row in rows], options)
     banned = [_banned(row, options, end_tokens) for row in rows]
     if any(banned):
         logits[_places(logits, banned)] = logits.new_full((), -torch.inf)
+
+
+def penalize_counts(logits: Tensor, new_tokens: list[list[int]], options: SamplingOptions) -> None:
+    """OpenAI's two penalties, which leave the prompt out."""
+    if not (options.frequency_penalty or options.presence_penalty):
+        return
+    counters = [Counter(tokens) for tokens in new_tokens]
+    counts = torch.tensor([count for each in counters for count in each.values()])
+    penalties = options.frequency_penalty * counts + options.presence_penalty
+    seen = _places(logits, [list(each) for each in counters])
+    logits[seen] -= devices.send(penalties, logits.device)
+
+
+def choose(
+    logits: Tensor, rows: Sequence[Row], options: SamplingOptions, end_tokens: list[int]
+) -> list[int]:
+    """`logits` is `[rows, vocabulary]`, and is overwritten."""
+    penalize(logits, rows, options, end_tokens)
     if options.samples:
         race = _race_in_blocks if options.races_in_blocks else _race
         return race(_probabilities(logits, options), rows).tolist()
@@ -39,7 +68,7 @@ def _places(logits: Tensor, tokens: list[list[int]]) -> tuple[Tensor, Tensor]:
     return index[:, 0], index[:, 1]
 
 
-def _banned(row: Row, options: DecodingOptions, end_tokens: list[int]) -> list[int]:
+def _banned(row: Text, options: SamplingOptions, end_tokens: list[int]) -> list[int]:
     banned = list(end_tokens) if len(row.tokens) < options.min_new_tokens else []
     if options.no_repeat_ngram_size:
         text = row.prompt + row.tokens
@@ -49,7 +78,7 @@ def _banned(row: Row, options: DecodingOptions, end_tokens: list[int]) -> list[i
     return banned
 
 
-def _probabilities(logits: Tensor, options: DecodingOptions) -> Tensor:
+def _probabilities(logits: Tensor, options: SamplingOptions) -> Tensor:
     logits /= options.temperature or 1.0
     if options.top_k and options.top_k < logits.shape[1]:
         lowest = logits.topk(options.top_k).values[:, -1:]

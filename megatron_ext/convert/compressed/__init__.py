@@ -1,0 +1,1 @@
+"""compressed-tensors, the format of quantized models that vLLM and transformers load."""
