@@ -22,6 +22,8 @@ BUILT_IN = (
     "megatron_ext.features.profiling:Profiling",
     "megatron_ext.features.ema:EMA",
     "megatron_ext.features.lora:LoRA",
+    "megatron_ext.features.quantization.clamps:Clamps",
+    "megatron_ext.features.quantization.inputs:QuantizedInputs",
     "megatron_ext.features.tokens.added:AddedTokens",
     "megatron_ext.features.alignment.scorer:ScoreHead",
     "megatron_ext.features.alignment.reward:Reward",
@@ -39,6 +41,7 @@ BUILT_IN = (
     "megatron_ext.features.optimizers:Optimizers",
     "megatron_ext.features.full_validation:FullValidation",
     "megatron_ext.features.corpus_losses:CorpusLosses",
+    "megatron_ext.features.benchmarks:Benchmarks",
     "megatron_ext.features.tracking:Tracking",
     "megatron_ext.features.plugin_models:PluginModels",
     "megatron_ext.features.cpu_kernels:CPUKernels",
@@ -51,5 +54,8 @@ BUILT_IN = (
 COMMANDS = {
     "ptune": ("ptuning.ptune_command", "make a GPT a text classifier, with virtual prompt tokens"),
     "classify": ("ptuning.classify_command", "label texts with such a classifier"),
+    "quantize": ("quantization.command", "write a model in int8, int4 or FP8, for vLLM"),
+    "serve": ("serving.serve_command", "answer OpenAI's API with a checkpoint, to try it out"),
+    "chat": ("serving.chat_command", "talk to a checkpoint in the terminal"),
     "retro": ("retro.store.command", "build the database, index and neighbours for Retro"),
 }

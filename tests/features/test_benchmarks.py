@@ -1,0 +1,142 @@
+"""Our scores against those of lm-eval's own `hf` model."""
+
+import contextlib
+import io
+import json
+import shlex
+
+import pytest
+
+from megatron_ext.cli import main
+from tests.features.small_chat import TASKS, WORDS, scores_by_lm_eval
+from tests.harness.checking import judged
+from tests.harness.ranks import dist_url
+from tests.harness.runs import attempt, largest_difference
+from tests.harness.tuning import tune
+
+
+def evaluated(flags):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        main(shlex.split(f"evaluate --json --dist-url {dist_url()} {flags}"))
+    return json.loads(output.getvalue() or "null")
+
+
+def scores(flags):
+    result = evaluated(flags)
+    return result and {name: found["value"] for name, found in result["scores"].items()}
+
+
+def by_transformers(task_folder, source, more="", **settings):
+    arguments = f"pretrained={source},dtype=float32{more}"
+    return scores_by_lm_eval(task_folder, "hf", arguments, device="cpu", **settings)
+
+
+@pytest.fixture(scope="module")
+def all_tasks(task_folder):
+    return f"--tasks {','.join(TASKS)} --task-path {task_folder}"
+
+
+@pytest.fixture(scope="module")
+def plain(chat_model, task_folder):
+    return by_transformers(task_folder, chat_model[0])
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text("\n".join(" ".join(WORDS[line % 7 :]) for line in range(200)))
+    return path
+
+
+def test_each_kind_of_task_scores_as_in_lm_eval(chat_model, all_tasks, plain, text):
+    result = evaluated(f"--load {chat_model[1]} {all_tasks} --text {text} --max-tokens 20")
+    assert len(plain) == 7 and result["tokens"] == 20
+    assert {name: each["value"] for name, each in result["scores"].items()} == pytest.approx(
+        plain, rel=1e-4
+    )
+    accuracy = result["scores"]["choice/acc"]
+    variance = accuracy["value"] * (1 - accuracy["value"]) / 6
+    assert accuracy["stderr"] == pytest.approx(variance**0.5)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_examples_chats_and_cuts_are_lm_evals(chat_model, task_folder, all_tasks, is_chat, capsys):
+    length = 96 if is_chat else 24
+    settings = {"num_fewshot": 2, "limit": 5, "system_instruction": "a dog"}
+    expected = by_transformers(
+        task_folder, chat_model[0], f",max_length={length}", apply_chat_template=is_chat, **settings
+    )
+    flags = f"--num-fewshot 2 --task-limit 5 --system-instruction 'a dog' --seq-length {length}"
+    flags += " --apply-chat-template" if is_chat else " --batch-size 3"
+    assert scores(f"--load {chat_model[1]} {all_tasks} {flags}") == pytest.approx(
+        expected, rel=1e-4
+    )
+    notes = capsys.readouterr().err
+    assert "rolling takes no solved examples" in notes
+    assert ("lose their start" in notes) == (not is_chat)
+
+
+def test_the_layout_and_the_kernels_change_no_score(chat_model, all_tasks, plain, ranks, te_ranks):
+    flags = f"--load {chat_model[1]} {all_tasks} --tensor-model-parallel-size 2"
+    first, *others = ranks.run(4, scores, flags)
+    assert first == pytest.approx(plain, rel=1e-4) and others == [None] * 3
+    (on_te,) = te_ranks.run(1, scores, f"--load {chat_model[1]} {all_tasks}")
+    assert on_te == pytest.approx(plain, rel=1e-4)
+
+
+def test_a_score_drives_retention_and_patience(chat_model, task_folder, text, tmp_path):
+    data = f"--data-path {text} --split 80,20,0 --eval-iters 1 --eval-interval 1 --lora-rank 2"
+    tasks = f"--tasks {task_folder}/choice.yaml {task_folder}/writing.yaml --num-fewshot 1"
+    run = f"{data} --hidden-dropout 0.1 --train-iters 8 --lr 0.1"
+    judging = "--validation-metric writing/checksum --patience 2 --keep-best-checkpoints 1"
+    saving = f"--save {tmp_path} --save-interval 1 --task-batch-size 2"
+    record = tune(chat_model[1], run, tasks, judging, saving)
+
+    lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    by_step = {line["step"]: line for line in lines if line.get("event") == "validation"}
+    best = max(by_step, key=lambda step: by_step[step]["writing/checksum"])
+    assert max(by_step) == min(best + 2, 8)
+    assert {path.name for path in tmp_path.glob("iter_*")} == {
+        f"iter_{step:07}" for step in (best, max(by_step))
+    }
+    again = scores(f"--load {tmp_path} --ckpt-step {best} {tasks}")
+    assert again == pytest.approx({name: by_step[best][name] for name in again}, rel=1e-3)
+    without = tune(chat_model[1], run, f"--train-iters {max(by_step)}")
+    assert largest_difference(record, without) == 0
+
+
+def test_a_run_that_could_not_score_is_refused(chat_model, task_folder, text):
+    for flags, words in {
+        "--pipeline-model-parallel-size 2 --world-size 2": "evaluate --tasks scores the run's",
+        "--eval-iters 0": "--tasks runs at each validation",
+    }.items():
+        assert words in " ".join(judged(f"--tasks hellaswag {flags}").problems)
+    run = f"--data-path {text} --eval-iters 1 --tasks {task_folder}/choice.yaml"
+    assert "no validation data" in attempt(tune, chat_model[1], run)
+    misspelt = "--split 8,2,0 --patience 1 --validation-metric choice/accuracy"
+    assert "choose from choice/acc, " in attempt(tune, chat_model[1], run, misspelt)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (("do_sample: false", "typical_p: 0.5"), "has typical_p, which is not supported"),
+        (("{{question}}", "{{questoin}}"), "'questoin' is undefined"),
+        (("rows.jsonl", "gone.jsonl"), "gone.jsonl"),
+        (("test_split", "unsafe_code: true\ntest_split"), "--confirm-run-unsafe-code allows"),
+    ],
+)
+def test_a_faulty_task_shows_before_the_model_is_loaded(task_folder, refusal, change, words):
+    path = task_folder / "faulty.yml"
+    path.write_text((task_folder / "writing.yaml").read_text().replace(*change))
+    assert words in refusal(f"evaluate --load nowhere --tasks {path}")
+    if "unsafe" in words:
+        assert "nowhere" in refusal(f"evaluate --load nowhere --tasks {path} {words.split()[0]}")
+    path.unlink()
+
+
+def test_flags_that_would_do_nothing_are_refused(refusal):
+    assert "--num-fewshot needs --tasks" in refusal("evaluate --load a --num-fewshot 2")
+    assert "--max-tokens needs --text" in refusal("evaluate --load a --tasks b --max-tokens 2")
+    assert "b.yaml does not exist" in refusal("evaluate --load a --tasks b.yaml")
+    assert "c is not a folder" in refusal("evaluate --load a --tasks b --include-path c")
