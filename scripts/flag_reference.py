@@ -80,7 +80,9 @@ def page() -> str:
     from megatron_ext.convert import options as convert_options
     from megatron_ext.feature import registered_features
     from megatron_ext.features.ptuning.options import ClassifyOptions, PTuneOptions, TableOptions
+    from megatron_ext.features.quantization import options as quantize_options
     from megatron_ext.features.retro.store import options as retro_options
+    from megatron_ext.features.serving.options import ChatOptions, ServeOptions
     from megatron_ext.inference import options as inference_options
     from megatron_ext.preflight.check import CheckOptions
     from megatron_ext.preflight.planning.plan import PlanOptions
@@ -113,8 +115,14 @@ def page() -> str:
     lines += _table("export-hf: features", *features, use=Use.EXPORT)
     lines += _table("import-hf and export-hf", convert_options.VerifyOptions)
     lines += _table("evaluate", inference_options.EvaluateOptions)
+    lines += _table("evaluate: features", *features, use=Use.EVALUATE)
     lines += _table("generate", inference_options.PromptOptions, inference_options.DecodingOptions)
+    lines += _table("generate: further models", inference_options.EnsembleOptions)
     lines += _table("evaluate and generate: features", *features, use=Use.INFERENCE)
+    lines += _table("quantize", quantize_options.SchemeOptions, quantize_options.ResultOptions)
+    lines += _table("quantize: calibration", quantize_options.CalibrationOptions)
+    lines += _table("serve", ServeOptions)
+    lines += _table("chat", ChatOptions)
     for group, tasks in _groups_of_alignment().items():
         lines += _table(f"--task {', '.join(tasks)}: {group.__doc__.rstrip('.')}", group)
     lines += _table("ptune", PTuneOptions)

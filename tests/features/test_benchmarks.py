@@ -11,7 +11,7 @@ from megatron_ext.cli import main
 from tests.features.small_chat import TASKS, WORDS, scores_by_lm_eval
 from tests.harness.checking import judged
 from tests.harness.ranks import dist_url
-from tests.harness.runs import attempt, largest_difference
+from tests.harness.runs import attempt
 from tests.harness.tuning import tune
 
 
@@ -101,8 +101,7 @@ def test_a_score_drives_retention_and_patience(chat_model, task_folder, text, tm
     }
     again = scores(f"--load {tmp_path} --ckpt-step {best} {tasks}")
     assert again == pytest.approx({name: by_step[best][name] for name in again}, rel=1e-3)
-    without = tune(chat_model[1], run, f"--train-iters {max(by_step)}")
-    assert largest_difference(record, without) == 0
+    assert record.losses == tune(chat_model[1], run).losses[: max(by_step)]
 
 
 def test_a_run_that_could_not_score_is_refused(chat_model, task_folder, text):
@@ -110,10 +109,10 @@ def test_a_run_that_could_not_score_is_refused(chat_model, task_folder, text):
         "--pipeline-model-parallel-size 2 --world-size 2": "evaluate --tasks scores the run's",
         "--eval-iters 0": "--tasks runs at each validation",
     }.items():
-        assert words in " ".join(judged(f"--tasks hellaswag {flags}").problems)
+        assert words in " ".join(judged(f"--tasks hellaswag {flags}").errors)
     run = f"--data-path {text} --eval-iters 1 --tasks {task_folder}/choice.yaml"
     assert "no validation data" in attempt(tune, chat_model[1], run)
-    misspelt = "--split 8,2,0 --patience 1 --validation-metric choice/accuracy"
+    misspelt = "--split 8,2,0 --eval-interval 1 --patience 1 --validation-metric choice/accuracy"
     assert "choose from choice/acc, " in attempt(tune, chat_model[1], run, misspelt)
 
 

@@ -141,11 +141,12 @@ def test_32_clients_get_what_each_would_get_alone(client):
 
 
 def test_lm_eval_scores_it_as_the_export(url, chat_model, task_folder):
-    # The harness adds a BOS only with a tokenizer of its own.
+    # The harness adds a BOS only with a tokenizer of its own, and keeps two positions free.
     common = f"max_length={POSITIONS // 2}"
     own = f"tokenizer_backend=huggingface,tokenizer={chat_model[0]},add_bos_token=True"
-    served = f"base_url={url}/completions,model=tiny,max_length={POSITIONS // 2 + 1}"
-    for ours, theirs in {own: "add_bos_token=True", "batch_size=4": "add_bos_token=False"}.items():
+    served = f"base_url={url}/completions,model=tiny,max_length={POSITIONS // 2 + 2}"
+    remote = "batch_size=4,custom_prefix_token_id=0"  # It takes a BOS of 0 for none.
+    for ours, theirs in {own: "add_bos_token=True", remote: "add_bos_token=False"}.items():
         found = scores_by_lm_eval(task_folder, "local-completions", f"{served},{ours}")
         direct = f"pretrained={chat_model[0]},dtype=float32,{common},{theirs}"
         expected = scores_by_lm_eval(task_folder, "hf", direct, device="cpu")

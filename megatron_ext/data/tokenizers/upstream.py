@@ -18,6 +18,7 @@ _HUGGING_FACE_CONFIGS: dict[str, dict[str, Any]] = {
     "BertWordPieceLowerCase": {"tokenizer_class": "BertTokenizer", "do_lower_case": True},
     "BertWordPieceCase": {"tokenizer_class": "BertTokenizer", "do_lower_case": False},
 }
+_LONG_TEXT = "sequence-length-is-longer-than-the-specified-maximum"
 
 
 def upstream_tokenizer(config: TokenizerConfig) -> Tokenizer:
@@ -53,4 +54,6 @@ def _fast_backend(library: Any) -> FastBackend | None:
         return None
     # A call through transformers clears what tokenizer.json says about padding and truncation.
     library.text_to_ids("")
+    # We cut texts into windows ourselves, so its warning about long ones would mislead.
+    library.tokenizer.deprecation_warnings[_LONG_TEXT] = True
     return backend, library.include_special_tokens

@@ -40,7 +40,7 @@ class Statistics:
         with ExitStack() as hooks:
             observers = {}
             for linear in linears_of(layer):
-                observer = _Observer(linear.module.input_size, self.percentile, tokens)
+                observer = _Observer(linear.module.weight.shape[1], self.percentile, tokens)
                 observers[linear.name] = observer
                 for handle in linear.hook_input(observer):
                     hooks.enter_context(handle)

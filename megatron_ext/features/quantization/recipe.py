@@ -69,6 +69,22 @@ class Recipe:
         lacks_kernel = weights.strategy == ("group" if inputs else "tensor")
         if lacks_kernel or (is_per_tensor and weights.type == "int"):
             yield "vLLM has no kernel for these scales. transformers runs them."
+        yield from self._limits_with_experts(exporter)
+
+    def _limits_with_experts(self, exporter: Exporter) -> Iterator[str]:
+        """Both loaders fuse a layer's experts, and do not treat them as linears."""
+        experts = [each for each in _linears(exporter) if ".experts." in each[0]]
+        chosen = {(layer, kind) for name, layer, kind in experts if name in self.kinds}
+        has_all = all(name in self.kinds for name, _, _ in experts)
+        if experts and self.scheme.weights.type == "int" and not (self.scheme.packs and has_all):
+            yield (
+                "transformers will not load this. With experts it takes only fp8, or else w8a16 "
+                "or w4a16 with no expert left out."
+            )
+        elif chosen and self.scheme.inputs:
+            yield "transformers quantizes the experts' weights, but not their inputs."
+        if len(chosen) != 2 * len({layer for layer, _ in chosen}):
+            yield "vLLM needs a layer's experts to have both fc1 and fc2 quantized, or neither."
 
     def _keeps_every_clamp(self, exporter: Exporter) -> bool:
         clamped = (name for name, _, kind in _linears(exporter) if kind in self.bounds)
