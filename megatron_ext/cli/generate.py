@@ -61,17 +61,17 @@ def main(argv: list[str]) -> None:
 def _checked_prompts(command: Command, options: PromptOptions) -> list[Prompt]:
     """What is wrong with them, or with the way to continue them, is added to the command."""
     decoding = DecodingOptions.from_args(command.args)
-    has_phrases = bool(decoding.require)
+    has_phrases = decoding.require is not None
     prompts: list[Prompt] = []
     problems: list[str] = []
     with collecting(problems):
         _check_prompt_flags(options)
         prompts = read_prompts(options)
-        for prompt in prompts:
-            if options.score is None:
-                has_phrases |= bool(prompt.strings("require"))
-            else:
+        if options.score is not None:
+            for prompt in prompts:
                 texts_to_score(prompt, options.score)
+        elif has_phrases and not sum(len(_required(decoding, each)) for each in prompts):
+            raise UsageError('--require needs phrases, or records with a "require".')
     if options.score is None:
         command.problems += decoding_flags.sampling_problems(command, decoding)
         command.problems += decoding_flags.search_problems(command, decoding, has_phrases)
@@ -107,9 +107,13 @@ def _generate(
         print(_pace(generator, tokens, time.perf_counter() - start), file=sys.stderr)
 
 
+def _required(decoding: DecodingOptions, prompt: Prompt) -> list[str]:
+    """Without the flag, a record's "require" is a field like any other."""
+    return [] if decoding.require is None else [*decoding.require, *prompt.strings("require")]
+
+
 def _phrases(generator: Generator, prompt: Prompt, tokens: list[int]) -> Progress:
-    texts = [*(generator.options.require or []), *prompt.strings("require")]
-    phrases = generator.required(texts, prompt.place)
+    phrases = generator.required(_required(generator.options, prompt), prompt.place)
     room = min(generator.options.max_new_tokens, generator.model.max_length + 1 - len(tokens))
     if phrases.distance > room:
         raise UsageError(

@@ -141,8 +141,8 @@ class DecodingOptions(SamplingOptions):
     diversity_penalty: float = option(1.0, at_least=0)
     """What a token costs a group, for each beam of an earlier group that has just taken it."""
 
-    require: list[str] | None = option(None, action="extend")
-    """Phrases that each continuation must hold. A record's "require" adds its own."""
+    require: list[str] | None = option(None, action="extend", nargs="*")
+    """Phrases that each continuation must hold, beside those in each record's "require"."""
 
     require_in_order: bool = False
     """The phrases must come in the order in which they are given."""

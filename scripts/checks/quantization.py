@@ -2,13 +2,16 @@
 
     python scripts/checks/quantization.py schemes valid.txt test.txt WORK
     python scripts/checks/quantization.py clamps valid.txt test.txt WORK
+    python scripts/checks/quantization.py memory valid.txt test.txt WORK
 
 `schemes` also compares each result's logits with transformers'. `clamps` fine-tunes on valid.txt
-with clamps and without, and quantizes both with static scales. Finished steps in WORK are kept.
+with clamps and without, and quantizes both with static scales. `memory` takes the peaks of
+quantize and evaluate for random models of two depths. Finished steps in WORK are kept.
 """
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -27,12 +30,27 @@ TUNING = """
     --seq-length 512 --micro-batch-size 2 --global-batch-size 2 --train-iters 100 --lr 1e-4
     --bf16 --no-save-optim --no-compile --log-interval 20
 """
+RANDOM = """
+    --hidden-size 1024 --num-attention-heads 16 --swiglu --normalization RMSNorm
+    --position-embedding-type rope --max-position-embeddings 512 --seq-length 16
+    --tokenizer-type HuggingFaceTokenizer --mock-data --train-iters 1 --lr 1e-4 --eval-iters 0
+    --optimizer sgd --no-save-optim --no-compile --disable-bias-linear --micro-batch-size 1
+"""
 CLAMPS = "--clamp-qkv-input 8 --clamp-out-input 8 --clamp-fc1-input 4 --clamp-fc2-input 16"
 
 
+def command(*words: object) -> list[str]:
+    return [sys.executable, "-m", "megatron_ext", *shlex.split(" ".join(map(str, words)))]
+
+
 def run(*words: object) -> str:
-    command = [sys.executable, "-m", "megatron_ext", *shlex.split(" ".join(map(str, words)))]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(command(*words), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def peak_mb(*words: object) -> float:
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command(*words), os.environ), 0)
+    assert status == 0
+    return usage.ru_maxrss * 1024 / 1e6
 
 
 def perplexity(args: argparse.Namespace, model: str) -> float:
@@ -91,9 +109,31 @@ def clamps(args: argparse.Namespace) -> None:
         print(f"{name}:", ", ".join(f"{key} {results[key]:.3f}" for key in results), flush=True)
 
 
+def memory(args: argparse.Namespace) -> None:
+    for layers in (8, 32):
+        model = args.work / f"{layers}-layers"
+        if not model.exists():
+            run(
+                "train",
+                RANDOM,
+                "--tokenizer-model",
+                args.model,
+                "--num-layers",
+                layers,
+                "--save",
+                model,
+            )
+        text = f"--load {model} --text {args.test} --max-tokens 512"
+        with tempfile.TemporaryDirectory() as scratch:
+            flags = f"--calibration-data {args.valid} --calibration-samples 1 --max-shard-mb 50"
+            ours = peak_mb("quantize --scheme w8a8 --output", Path(scratch, "out"), text, flags)
+        whole = peak_mb("evaluate", text)
+        print(f"{layers} layers: quantize {ours:,.0f} MB, evaluate {whole:,.0f} MB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["schemes", "clamps"])
+    parser.add_argument("check", choices=["schemes", "clamps", "memory"])
     for name in ("valid", "test", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -101,7 +141,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="Rows of schemes, such as fp8-smoothed.")
     args = parser.parse_args()
     args.work.mkdir(exist_ok=True)
-    {"schemes": schemes, "clamps": clamps}[args.check](args)
+    {"schemes": schemes, "clamps": clamps, "memory": memory}[args.check](args)
 
 
 if __name__ == "__main__":

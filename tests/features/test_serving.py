@@ -17,6 +17,7 @@ from unittest import mock
 import openai
 import pytest
 import requests
+import tokenizers
 import torch
 import transformers
 from hypothesis import given
@@ -26,6 +27,7 @@ from megatron_ext.cli import main
 from megatron_ext.features.serving import serve_command
 from megatron_ext.features.serving.text import Answer, Decoder
 from megatron_ext.inference.decoding.engine import Engine
+from megatron_ext.inference.model import LanguageModel
 from tests.features.small_chat import POSITIONS, WORDS, scores_by_lm_eval
 from tests.harness.ranks import dist_url
 
@@ -40,7 +42,7 @@ def url(chat_model):
         try:
             yield server.stdout.readline().decode().split()[-1]
             server.send_signal(signal.SIGINT)
-            assert server.wait(30) == 130
+            assert server.wait(30) == 130 and server.stdout.read() == b""
         finally:
             server.kill()
 
@@ -199,7 +201,8 @@ def test_a_client_that_leaves_frees_its_place(chat_model, stream):
     def held(engine):
         step(engine)
         steps.extend(row.prompt for row in engine.running)
-        may_go_on.wait(30)
+        if [5] in steps:
+            may_go_on.wait(30)
 
     def wait_for(root, taken):
         for _ in range(3000):
@@ -231,6 +234,22 @@ def test_a_client_that_leaves_frees_its_place(chat_model, stream):
     with mock.patch.object(Engine, "step", held):
         assert while_serving(f"--load {chat_model[1]} --batch-size 1 --max-waiting 1", use) == 200
     assert steps.count([5]) <= 2
+
+
+def test_a_prompt_that_overflows_ends_only_its_own_request(chat_model):
+    embed = LanguageModel.embed
+
+    def overflowing(model, tokens, positions):
+        hidden, angles = embed(model, tokens, positions)
+        return hidden / (tokens.T != 77)[..., None], angles
+
+    def use(root):
+        bodies = ({"prompt": [each], "temperature": 0, "max_tokens": 3} for each in (5, 77, 5))
+        return [requests.post(f"{root}/v1/completions", json=body).json() for body in bodies]
+
+    with mock.patch.object(LanguageModel, "embed", overflowing):
+        before, failed, after = while_serving(f"--load {chat_model[1]}", use)
+    assert "not finite" in failed["error"]["message"] and before["choices"] == after["choices"]
 
 
 def ask_with_and_without_the_key(root):
@@ -279,6 +298,16 @@ def test_streamed_text_is_the_whole_text_up_to_a_stop(tokenizer, text, stops):
     assert "".join(pieces) == min(
         [text, *(seen.partition(s)[0] for s in stops if s in seen)], key=len
     )
+
+
+@given(st.text("a\n鑫😀", min_size=1, max_size=4), st.text("a\n鑫😀", max_size=4))
+def test_a_tokenizer_that_falls_back_on_bytes_spoils_no_character(prompt, text):
+    def detokenize(tokens, skip_special_tokens):
+        pieces = ["a" if each == ord("a") else f"<0x{each:02X}>" for each in tokens]
+        return tokenizers.decoders.ByteFallback().decode(pieces)
+
+    decoder = Decoder(mock.Mock(detokenize=detokenize), list(prompt.encode()))
+    assert "".join(map(decoder.add, text.encode())) == text
 
 
 def chatted(flags, lines):

@@ -151,6 +151,16 @@ def evaluation(inputs, scratch):
     )
 
 
+def clamps_and_quantize(inputs, scratch):
+    clamps = "--clamp-qkv-input 1.5 --clamp-fc2-input 0.9 --clamp-fc1-weight 0.3 --lr 1e-3"
+    record = tune(inputs / "llama", _data(inputs), clamps)
+    # Nothing that a device has computed is rounded here, since its last bit could tip a value.
+    data = f"--calibration-data {inputs}/corpus --calibration-samples 2 --max-tokens 128"
+    flags = f"--scheme w8a16 --no-smoothing {data} --output {scratch}/int8 --json"
+    report = json.loads(_printed(f"quantize --load {inputs}/llama {flags}"))
+    return [*_numbers(record), report["perplexity_before"], report["perplexity_after"]]
+
+
 WORKLOADS = [
     import_train_export,
     evaluation,
@@ -162,6 +172,7 @@ WORKLOADS = [
     distillation,
     retro,
     p_tuning,
+    clamps_and_quantize,
 ]
 
 

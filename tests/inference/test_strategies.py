@@ -97,6 +97,15 @@ def test_a_wide_search_finds_the_best_texts_with_the_phrases(models, generate, i
     assert tokens_of(generate(f"{flags} --num-beams 2"))[0] in allowed
 
 
+def test_a_record_has_phrases_of_its_own_only_with_the_flag(generate, tmp_path):
+    records = [{"prompt": "2 0", "require": each} for each in (["2 2 2"], "0 0 0")]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    source = f"--prompts-file {tmp_path}/a.jsonl"
+    twos, zeros = tokens_of(generate("--num-beams 4 --require", source))
+    assert holds(twos, [(2, 2, 2)], False) and holds(zeros, [(0, 0, 0)], False)
+    assert len(set(tokens_of(generate("--num-beams 4", source)))) == 1
+
+
 _TEXTS = st.lists(st.integers(0, 2), max_size=7).map(tuple)
 
 
@@ -176,6 +185,7 @@ def test_given_continuations_get_their_log_probabilities(models, generate, tmp_p
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
+        ("--num-beams 4 --require", "needs phrases"),
         ("--require 1", "need --num-beams"),
         ("--require 1 --num-beams 4 --top-k 2", "--top-k"),
         ("--require 3 --num-beams 4", "would end the text"),

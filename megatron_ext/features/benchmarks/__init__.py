@@ -59,6 +59,8 @@ class Benchmarks(Feature):
         command, args = self.command, self.args
         for problem in command.refusing(_NOT_IN_TRAINING, "--tasks"):
             yield f"{problem} megatron-ext evaluate --tasks scores the run's checkpoints."
+        if args.transformer_impl == "transformer_engine":  # Its kernels take only round lengths.
+            yield from command.refusing("fp8 fp4", "--tasks on Transformer Engine")
         if has_score_head(args) or command.task.task_name in ("reward", "ptune"):
             yield f"--tasks needs a model that predicts tokens, not one of {command.task.name}."
         elif not (args.eval_iters or args.full_validation):

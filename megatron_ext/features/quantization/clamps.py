@@ -70,14 +70,16 @@ class ClampOptions(Options):
 _UNSUPPORTED = """
     spec hybrid_layer_pattern retro_add_retriever experimental_attention_variant cuda_graph_impl
     use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp mla_down_proj_fusion
+    moe_megakernel_backend use_grouped_gemm_for_shared_expert moe_virtual_expert_load_balance
 """
 # With these, a kernel needs the parameter itself.
 _NOT_WITH_WEIGHTS = f"""
     {FSDP} fp8_param_gather fp4_param_gather delay_wgrad_compute moe_single_grouped_weight
-    cpu_offloading_num_layers
+    cpu_offloading_num_layers overlap_dispatch_backward_with_experts_wgrad
+    tensor_parallel_num_weight_shards expert_tensor_parallel_num_weight_shards
 """
 # These pad an expert's tokens, which then no longer match the router's weights.
-_NOT_WITH_EXPERTS_FC2 = " fp8 fp4 "
+_NOT_WITH_EXPERTS_FC2 = "fp8 fp4 moe_use_grouped_tensor"
 _WEIGHT = re.compile(r"weight\d*")  # Grouped experts have one each.
 _KEY = re.compile(r"decoder\.layers\.\d+\.(.+)\.weight")
 
@@ -127,7 +129,8 @@ class Clamps(Feature):
             if freezes_base(command):
                 yield (
                     f"{flag} cannot bound a frozen model with adapters, such as LoRA's: they "
-                    "would add to its weights. Clamp only inputs, or train the whole model."
+                    "would add to its weights. Clamp only inputs, or train the whole model. To "
+                    "keep a checkpoint's clamps on weights, start from its export-hf."
                 )
 
     def model_config(self, config: GPTConfig) -> GPTConfig:
@@ -164,7 +167,9 @@ class Clamps(Feature):
 
 
 def _linears(gpt: Any) -> list[Linear]:
-    return [linear for layer in gpt.decoder.layers for linear in linears_of(layer)]
+    """Those of a second trunk too, such as a critic that starts as a copy of the model."""
+    trunks = [each for name, each in gpt.named_modules() if name.rpartition(".")[2] == "decoder"]
+    return [linear for trunk in trunks for layer in trunk.layers for linear in linears_of(layer)]
 
 
 def clamp_inputs(gpt: Any, bounds: dict[str, float]) -> None:

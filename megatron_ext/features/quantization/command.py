@@ -136,6 +136,8 @@ def _exporter(command: Command) -> Exporter:
         exporter = Exporter(Path(args.load), ExportOptions.from_args(args), features)
     if hasattr(exporter.export.model, "input_rounding"):
         raise UsageError("this model is quantized already. Start from the one it was made from.")
+    if exporter.origin.config.get(scheme.KEY):
+        command.notices.append("this model comes from a quantized one, so it is rounded twice.")
     return exporter
 
 

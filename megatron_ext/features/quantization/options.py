@@ -15,7 +15,8 @@ class SchemeOptions(Options):
     """The bits of the weights and of the activations. fp8 is E4M3 for both."""
 
     weight_scales: str | None = option(None, choices=["channel", "group", "tensor"])
-    """What has a scale of its own. By default each output channel, and for w4a16 each group."""
+    """What has a scale of its own. By default each output channel, for w4a16 each group, and
+    for static fp8 with experts each tensor."""
 
     group_size: int | None = option(None, above=0)
     """The weights in a group. By default, the largest of 128, 64 and 32 that fits every linear."""

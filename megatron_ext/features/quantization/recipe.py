@@ -22,6 +22,11 @@ _SCHEMES: dict[str | None, tuple[Any, int, bool]] = {
     "fp8": ("float", 8, True),
 }
 _GROUP_SIZES = (128, 64, 32)
+_FOR_VLLMS_EXPERTS = (
+    ("int", "channel", "token"),
+    ("float", "channel", "token"),
+    ("float", "tensor", "tensor"),
+)
 _SKIP = re.compile(rf"([0-9]{{1,6}})(?::({'|'.join(KINDS)}))?")
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 
@@ -44,7 +49,11 @@ class Recipe:
         kinds = _chosen(options, exporter)
         widths = {link.module.columns or 0 for link in exporter.plan if link.module.name in kinds}
         bounds = bounds_of(exporter.export.model, "input")
-        return cls(Scheme(_of_weights(options, widths), _of_inputs(options, bounds)), kinds, bounds)
+        inputs = _of_inputs(options, bounds)
+        has_experts = any(".experts." in name for name in kinds)
+        is_fp8_per_tensor = inputs and (inputs.type, inputs.strategy) == ("float", "tensor")
+        usual = "tensor" if has_experts and is_fp8_per_tensor else "channel"  # As vLLM needs them.
+        return cls(Scheme(_of_weights(options, widths, usual), inputs), kinds, bounds)
 
     @property
     def is_static(self) -> bool:
@@ -83,8 +92,18 @@ class Recipe:
             )
         elif chosen and self.scheme.inputs:
             yield "transformers quantizes the experts' weights, but not their inputs."
+        if chosen and self.scheme.inputs and self._scales not in _FOR_VLLMS_EXPERTS:
+            yield (
+                "vLLM runs experts only with scales for each channel and token, or in fp8 with "
+                "--weight-scales tensor and static ones."
+            )
         if len(chosen) != 2 * len({layer for layer, _ in chosen}):
             yield "vLLM needs a layer's experts to have both fc1 and fc2 quantized, or neither."
+
+    @property
+    def _scales(self) -> tuple[str, str, str | None]:
+        weights, inputs = self.scheme.weights, self.scheme.inputs
+        return weights.type, weights.strategy, inputs.strategy if inputs else None
 
     def _keeps_every_clamp(self, exporter: Exporter) -> bool:
         clamped = (name for name, _, kind in _linears(exporter) if kind in self.bounds)
@@ -137,10 +156,10 @@ def _chosen(options: SchemeOptions, exporter: Exporter) -> dict[str, str]:
     return kinds
 
 
-def _of_weights(options: SchemeOptions, widths: set[int]) -> Quantizer:
+def _of_weights(options: SchemeOptions, widths: set[int], usual: str) -> Quantizer:
     number, bits, _ = _SCHEMES[options.scheme]
     has_groups = options.group_size or bits == 4
-    strategy = options.weight_scales or ("group" if has_groups else "channel")
+    strategy = options.weight_scales or ("group" if has_groups else usual)
     if strategy != "group":
         return Quantizer(number, bits, strategy)
     sizes = [options.group_size] if options.group_size else _GROUP_SIZES

@@ -105,8 +105,8 @@ class Conversation:
         answer = Answer(decoder, ends_of(self.model), sampling.stop or [])
         pieces = []
 
-        def show(token: Token | None) -> None:
-            if token:
+        def show(token: Token | str) -> None:
+            if isinstance(token, Token):
                 pieces.append(answer.add(token.id, token.is_last))
                 print(_CONTROL.sub("", pieces[-1]), end="", flush=True)
 

@@ -31,7 +31,7 @@ class Order:
         self.desk = desk
         self.choices = choices
         self.loop = asyncio.get_running_loop()
-        self.tokens: asyncio.Queue[tuple[int, Token | None]] = asyncio.Queue()
+        self.tokens: asyncio.Queue[tuple[int, Token | str]] = asyncio.Queue()
         self.open: dict[int, int] = {}
         """By a choice's index, the worker's number for it."""
         for choice in choices:
@@ -39,7 +39,7 @@ class Order:
             self.open[choice.index] = desk.worker.submit(choice.request, listener)
         desk.taken += len(choices)
 
-    def _post(self, index: int, token: Token | None) -> None:
+    def _post(self, index: int, token: Token | str) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
             self.loop.call_soon_threadsafe(self.tokens.put_nowait, (index, token))
 
@@ -48,8 +48,9 @@ class Order:
             index, token = await self.tokens.get()
             if index not in self.open:  # The model can be a step ahead of a stop string.
                 continue
-            if token is None:
-                raise Refusal(503, "the server is stopping.")
+            if isinstance(token, str):
+                self.give_up()
+                raise Refusal(503, token)
             part = self.choices[index].add(token)
             if part.finish_reason:
                 self._release(index)
@@ -58,7 +59,7 @@ class Order:
     def give_up(self) -> None:
         for index in list(self.open):
             self._release(index)
-            self.tokens.put_nowait((index, None))  # It wakes `parts`.
+            self.tokens.put_nowait((index, "given up"))  # It wakes `parts`.
 
     def _release(self, index: int) -> None:
         self.desk.worker.cancel(self.open.pop(index))

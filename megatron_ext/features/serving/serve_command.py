@@ -42,6 +42,7 @@ def main(argv: list[str]) -> None:
         model = stack.enter_context(open_model(command, prefers_cache=True))
         served = ServedModel(model, name, options)
         worker = stack.enter_context(working(model, options.batch_size))
+        worker.reserve(served.max_length)
         if dist.get_rank() == 0:
             assert listener is not None
             stack.enter_context(_serving(Routes(served, worker, options).app(), listener, worker))
@@ -81,7 +82,9 @@ def _serving(app: Any, listener: socket.socket, worker: Worker) -> Iterator[None
     """In a thread of its own. The model stays in the main one, which has the GPU and Ctrl-C."""
     import uvicorn
 
-    config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
+    # Its log of requests would go to standard output, which has only the address.
+    logging: dict[str, Any] = {"log_config": None, "log_level": "warning"}
+    config = uvicorn.Config(app, timeout_graceful_shutdown=_SECONDS_TO_FINISH, **logging)
     server = uvicorn.Server(config)
 
     def serve() -> None:

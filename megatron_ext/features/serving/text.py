@@ -18,7 +18,10 @@ class Decoder:
         self.tokenizer = tokenizer
         self.skips_special = skips_special
         # Decoded alone, a token would lose its leading space to some tokenizers.
-        self.lead = before[-_LEAD:]
+        # And after a part of a character, some of them spoil all the bytes that follow.
+        leads = (before[-count:] for count in range(_LEAD, 2 * _LEAD))
+        whole = (lead for lead in leads if not self._decode(lead).startswith(_BROKEN))
+        self.lead = next(whole, before[-_LEAD:])
         self.pending: list[int] = []
 
     def add(self, token: int) -> str:

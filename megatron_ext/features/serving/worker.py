@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_ext.errors import UsageError
 from megatron_ext.inference.decoding.engine import Engine
 from megatron_ext.inference.decoding.ensemble import Ensemble
 from megatron_ext.inference.decoding.requests import Request
@@ -31,8 +32,8 @@ class Token:
     is_last: bool
 
 
-Listener = Callable[[Token | None], None]
-"""It is called in the loop's thread. `None` says that the loop has ended too soon."""
+Listener = Callable[[Token | str], None]
+"""It is called in the loop's thread. A text says why no more tokens will come."""
 
 
 @dataclass
@@ -68,13 +69,31 @@ class Worker:
     def stop(self) -> None:
         self.inbox.put(_Orders(stops=True))
 
+    def reserve(self, length: int) -> None:
+        """Make the whole cache now, so that a device without room for it fails before a client."""
+        request = Request([0], length, [0])
+        self.engine.add(request)
+        self.engine.step()
+        self.engine.cancel(request)
+
     def run(self) -> None:
         try:
-            while self.step():
+            while self._step_or_fail():
                 pass
         finally:
             for listener in list(self.listeners.values()):
-                listener(None)
+                listener("the server is stopping.")
+
+    def _step_or_fail(self) -> bool:
+        try:
+            return self.step()
+        except UsageError as error:  # A prompt has overflowed, on every rank. Others may not.
+            self.engine.drop_running()
+            for number in [number for number in self.requests if self.requests[number].rows]:
+                if number in self.listeners:
+                    self.listeners[number](" ".join(error.problems))
+                self._forget(number)
+            return True
 
     def step(self) -> bool:
         """One token for each continuation that has a place. While idle, it waits for orders."""

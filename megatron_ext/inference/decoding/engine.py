@@ -62,6 +62,11 @@ class Engine:
             row.is_finished = True
         self._release_finished()
 
+    def drop_running(self) -> None:
+        """After a step has failed. The requests that wait can still run."""
+        self.running = []
+        self.batches = [_batch_for(member, self.size) for member in self.ensemble.members]
+
     @torch.no_grad()
     def step(self) -> None:
         """Start the requests that have room, and give each row one more token."""

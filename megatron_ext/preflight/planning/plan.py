@@ -251,7 +251,9 @@ def _left_out(command: Command) -> Iterator[str]:
         moe_expert_capacity_factor tensor_parallel_num_weight_shards
     """
     dests = unplanned.split()
-    dests += [feature.switch for feature in command.active if feature.has_own_activations]
+    for feature in command.active:
+        if feature.has_own_activations:
+            dests += [feature.switch] if feature.switch else feature.dests()
     if flags := [command.flag(dest) for dest in dests if command.changed(dest)]:
         yield f"the activations and buffers are planned without the effect of {', '.join(flags)}."
     if command.args.optimizer not in ("adam", "sgd"):

@@ -5,11 +5,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback
 from safetensors.torch import load_file
 
 from megatron_ext.cli import main
 from tests.convert.tiny_models import VOCABULARY
+from tests.features.alignment import tiny
 from tests.features.quantization.tools import (
     TOKENS,
     gap,
@@ -20,7 +22,7 @@ from tests.features.quantization.tools import (
     their_logits,
 )
 from tests.harness.checking import judged
-from tests.harness.runs import EXPERTS, LLAMA, largest_difference, train
+from tests.harness.runs import EXPERTS, LLAMA, attempt, largest_difference, train
 from tests.harness.tuning import tune
 
 PROJECTIONS = {"qkv": "q k v", "out": "o", "fc1": "gate up", "fc2": "down"}
@@ -30,6 +32,7 @@ INPUTS = "--clamp-qkv-input 1.5 --clamp-out-input 0.6 --clamp-fc1-input 1.2 --cl
 WEIGHTS = """
     --clamp-qkv-weight 0.3 --clamp-out-weight 0.25 --clamp-fc1-weight 0.35 --clamp-fc2-weight 0.2
 """
+ON_TE = "--transformer-impl transformer_engine --num-experts 4 --bf16 --disable-bias-linear"
 
 
 def clamped_in_transformers(folder, on_inputs=ON_INPUTS, on_weights=ON_WEIGHTS):
@@ -143,6 +146,27 @@ def test_adapters_see_the_clamped_input_as_their_merge_does(imported, corpus, tm
     assert (our_logits(tmp_path / "run") - merged(TOKENS).logits).abs().max() < 1e-4
 
 
+def test_a_critic_has_the_policys_clamps(imported, tmp_path):
+    gaps = []
+
+    class Comparing(Callback):
+        def on_train_start(self, context):
+            policy = unwrap_model(context.model[0])
+            hidden = torch.randn(6, 1, 32, generator=torch.Generator().manual_seed(0))
+            with torch.no_grad():
+                ours, critics = (each.decoder(hidden, None) for each in (policy, policy.critic))
+            gaps.append(float((ours - critics).abs().max()))
+
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", tiny.PROMPTS)
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.PAIRS)
+    base = f"--pretrained-checkpoint {imported('llama')[1]} --train-iters 1"
+    ppo = f"--task ppo {base} --data-path {prompts} {tiny.ONLINE['ppo']} {INPUTS} {WEIGHTS}"
+    tiny.align(ppo, callbacks=[Comparing()])
+    assert gaps == [0]
+    tiny.align(f"--task reward {base} --data-path {pairs} --save {tmp_path}/reward")
+    assert "--clamp-fc1-input" in attempt(tiny.align, ppo, f"--critic-model {tmp_path}/reward")
+
+
 @pytest.mark.parametrize("model", [LLAMA, f"{LLAMA} {EXPERTS}"], ids=["dense", "experts"])
 def test_no_layout_or_kernel_changes_the_run(corpus, tmp_path, ranks, te_ranks, model):
     data = f"{model} --data-path {corpus} --train-iters 3 --num-workers 0 --lr 1e-2"
@@ -162,6 +186,9 @@ def test_no_layout_or_kernel_changes_the_run(corpus, tmp_path, ranks, te_ranks, 
     [
         ("--clamp-fc1-weight 1 --lora-rank 2 --pretrained-checkpoint a", "with adapters"),
         ("--clamp-qkv-weight 1 --use-megatron-fsdp", "--use-megatron-fsdp"),
+        (f"{ON_TE} --use-grouped-gemm-for-shared-expert --clamp-fc2-weight 1", "a clamp"),
+        (f"{ON_TE} --moe-megakernel-backend mok --clamp-fc2-input 1", "a clamp"),
+        (f"{ON_TE} --moe-use-grouped-tensor --clamp-fc2-input 1", "with experts"),
         ("--clamp-fc2-input 0", "above 0"),
     ],
 )

@@ -180,6 +180,18 @@ def test_what_is_left_out_stays_as_it_was(imported, tmp_path, capsys):
     assert "transformers will not load this" in notes and "both fc1 and fc2" in notes
 
 
+def test_static_scales_on_experts_are_those_that_vllm_runs(imported, calibrated, tmp_path, capsys):
+    for scheme, strategy in {"fp8": "tensor", "w8a8": "channel"}.items():
+        flags = f"--scheme {scheme} --activation-scales static"
+        quantize(imported("mixtral")[1], tmp_path / scheme, flags, calibrated)
+        config = json.loads((tmp_path / scheme / "config.json").read_text())["quantization_config"]
+        assert config["config_groups"]["group_0"]["weights"]["strategy"] == strategy
+        assert ("vLLM" in capsys.readouterr().err) == (scheme == "w8a8")
+        tensors = load_file(tmp_path / scheme / "model.safetensors")
+        names = (f"model.layers.0.block_sparse_moe.experts.{n}.w2.input_scale" for n in range(4))
+        assert len({float(tensors[name]) for name in names}) == 1
+
+
 def test_the_report_names_the_linear_that_loses_most(imported, text, tmp_path):
     source, _ = imported("llama")
     model = in_transformers(source)

@@ -109,6 +109,11 @@ class PPO(OnlineTask):
         ours.pop("untie_embeddings_and_output_weights", None)  # A critic has no output layer.
         if others := [dest for dest, value in ours.items() if theirs.get(dest) != value]:
             yield f"--critic-model {path} must have the policy's {', '.join(others)}."
+        # The critic is a part of the policy's model, and so gets its clamps.
+        clamps = [dest for dest in vars(self.args) if dest.startswith("clamp_")]
+        others = [each for each in clamps if getattr(stored, each, None) != vars(self.args)[each]]
+        if flags := ", ".join(map(self.command.flag, others)):
+            yield f"--critic-model {path} must have been trained with the policy's {flags}."
 
     def _open_corpus(self, inputs: Inputs) -> Iterator[str]:
         args = self.args
