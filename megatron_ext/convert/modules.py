@@ -14,7 +14,7 @@ def latent_epsilon_caveats(model: Namespace) -> Iterator[str]:
     if model.multi_latent_attention and model.layernorm_epsilon != _LATENT_EPSILON:
         yield (
             f"transformers gives the latents' norms an epsilon of {_LATENT_EPSILON}, and Megatron "
-            f"this model's {model.layernorm_epsilon}. --verify measures the difference."
+            f"this model's {model.layernorm_epsilon}. A conversion's --verify measures the gap."
         )
 
 

@@ -13,6 +13,7 @@ import transformers
 from tokenizers.normalizers import NFC
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from megatron_ext.convert.hf_config import load_json
 from megatron_ext.convert.hf_files import write_json
 from megatron_ext.data.tokenizers.base import Tokenizer
 
@@ -58,8 +59,17 @@ def export_tokenizer(tokenizer: Tokenizer, args: Namespace, target: Path) -> str
         encodings = [theirs.encode(_SAMPLE, add_special_tokens=each) for each in (True, False)]
         if list(tokenizer.tokenize(_SAMPLE)) not in encodings:
             return f"transformers would give other ids than this {tokenizer.kind}"
+        _drop_invented_tokens(theirs, tokenizer.vocab_size, draft / "tokenizer_config.json")
         copy_tokenizer(draft, target)
     return None
+
+
+def _drop_invented_tokens(theirs: Any, size: int, path: Path) -> None:
+    """A family's class adds its usual special tokens, for which the model has no rows."""
+    roles = theirs.special_tokens_map
+    invented = [role for role in roles if getattr(theirs, f"{role}_id", 0) >= size]
+    if invented:
+        write_json(path, (load_json(path) if path.exists() else {}) | dict.fromkeys(invented))
 
 
 def _write(tokenizer: Tokenizer, args: Namespace, folder: Path) -> None:

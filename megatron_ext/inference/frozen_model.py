@@ -53,6 +53,8 @@ def load_partner(model: LanguageModel, path: str) -> LanguageModel:
     job = model.job
     assert job is not None
     shared = [dest for dest in _LIKE_THE_JOB.split() if dest != "seq_length"]
+    if job.command.given("max_position_embeddings"):
+        shared.append("max_position_embeddings")
     command = _command_for(job, path, (), shared)
     chunks = _load(job, command, path)
     if has_score_head(command.args):

@@ -108,6 +108,7 @@ def test_a_run_that_could_not_score_is_refused(chat_model, task_folder, text):
     for flags, words in {
         "--pipeline-model-parallel-size 2 --world-size 2": "evaluate --tasks scores the run's",
         "--bf16 --fp8-format hybrid": "--tasks on Transformer Engine",
+        "--hybrid-layer-pattern *-*-": "--hybrid-layer-pattern",
         "--eval-iters 0": "--tasks runs at each validation",
     }.items():
         assert words in " ".join(judged(f"--tasks hellaswag {flags}").errors)
@@ -133,6 +134,43 @@ def test_a_faulty_task_shows_before_the_model_is_loaded(task_folder, refusal, ch
     if "unsafe" in words:
         assert "nowhere" in refusal(f"evaluate --load nowhere --tasks {path} {words.split()[0]}")
     path.unlink()
+
+
+def test_a_fault_in_a_late_example_shows_before_the_first_step(
+    chat_model, task_folder, text, tmp_path, refusal, capsys
+):
+    rows = (task_folder / "rows.jsonl").read_text()
+    task = (task_folder / "choice.yaml").read_text().replace(str(task_folder), str(tmp_path))
+    (tmp_path / "a.yaml").write_text(task.replace(", {metric: brier_score}", ""))
+    run = f"--data-path {text} --split 8,2,0 --eval-iters 1 --tasks {tmp_path}/a.yaml"
+    (tmp_path / "rows.jsonl").write_text(rows + '\n{"question": "a", "label": 0}')
+    assert "one of its examples" in refusal(
+        f"evaluate --load {chat_model[1]} --tasks {tmp_path}/a.yaml"
+    )
+    assert "one of its examples" in attempt(tune, chat_model[1], run, f"--save {tmp_path}/run")
+    assert not any(tmp_path.glob("run/iter_*"))
+
+    (tmp_path / "rows.jsonl").write_text(rows.replace('"label": 2', '"label": 3'))
+    run += f" --save {tmp_path}/run --load {tmp_path}/run --validation-metric choice/acc"
+    tune(chat_model[1], run)
+    assert "lm-eval warns: Label index" in capsys.readouterr().err
+    tune(chat_model[1], run, "--task-limit 1")
+    assert "--task-limit has changed" in capsys.readouterr().err
+
+
+def test_a_group_can_be_given_as_its_file(chat_model, task_folder, plain, tmp_path, monkeypatch):
+    from megatron_ext.features.benchmarks import suite
+
+    manager = suite.TaskManager  # Listing the harness's own tasks takes long.
+    monkeypatch.setattr(
+        suite, "TaskManager", lambda **k: manager(**k | {"include_defaults": False})
+    )
+    group = "group: both\ntask: [choice, last_word]\naggregate_metric_list: [{metric: acc}]"
+    (tmp_path / "group.yaml").write_text(group)
+    found = scores(
+        f"--load {chat_model[1]} --tasks {tmp_path}/group.yaml --task-path {task_folder}"
+    )
+    assert found["both/acc"] == pytest.approx((plain["choice/acc"] + plain["last_word/acc"]) / 2)
 
 
 def test_flags_that_would_do_nothing_are_refused(refusal):

@@ -160,6 +160,7 @@ def test_lm_eval_scores_it_as_the_export(url, chat_model, task_folder):
     [
         ({"model": "other"}, 404, "is called 'tiny'"),
         ({"logit_bias": {"1": 5}}, 400, "logit_bias: not supported"),
+        ({"stop": "a" * 300, "tool_choice": "none"}, 400, "at most 256"),
         ({"temperature": -1}, 400, "temperature"),
         ({"prompt": [5, 9999]}, 400, "9999 is outside"),
         ({"prompt": []}, 400, "no tokens"),

@@ -20,10 +20,13 @@ if TYPE_CHECKING:
     from megatron_ext.inference.evaluation import Measure, Measurement
     from megatron_ext.inference.model import LanguageModel
     from megatron_ext.job.inputs import Inputs
+    from megatron_ext.preflight.toy import Toy
     from megatron_ext.training.run import Run
 
 # No rank has the whole forward pass, or the model needs more than tokens.
 _NOT_IN_TRAINING = f"{FSDP} {SPLIT_FORWARD} retro_add_retriever cuda_graph_impl"
+# With other values, a score answers other questions.
+_QUESTIONS = "benchmark_limit benchmark_shots benchmark_chat benchmark_system"
 
 
 class Benchmarks(Feature):
@@ -51,7 +54,11 @@ class Benchmarks(Feature):
         def measure(model: LanguageModel) -> dict[str, Measurement]:
             model.chat_template = args.chat_template or model.chat_template
             model.max_length = args.seq_length or model.max_length
-            return suite.run(model, is_final=True)
+            try:
+                return suite.run(model, is_final=True)
+            except (LookupError, TypeError, ValueError):
+                suite.rehearse(model)  # If a task's example is at fault, this says so.
+                raise
 
         return measure
 
@@ -61,6 +68,7 @@ class Benchmarks(Feature):
             yield f"{problem} megatron-ext evaluate --tasks scores the run's checkpoints."
         if args.transformer_impl == "transformer_engine":  # Its kernels take only round lengths.
             yield from command.refusing("fp8 fp4", "--tasks on Transformer Engine")
+        yield from command.refusing("hybrid_layer_pattern", "--tasks")
         if has_score_head(args) or command.task.task_name in ("reward", "ptune"):
             yield f"--tasks needs a model that predicts tokens, not one of {command.task.name}."
         elif not (args.eval_iters or args.full_validation):
@@ -73,15 +81,32 @@ class Benchmarks(Feature):
         goals = self.suite.goals
         metric = args.validation_metric
         if metric not in goals:
-            if metric.partition("/")[0] in {name.partition("/")[0] for name in goals}:
+            # Any other may be a callback's own.
+            if set(metric.split("/")) & {part for name in goals for part in name.split("/")[:2]}:
                 yield f"{command.spell('validation_metric')}: choose from {', '.join(goals)}."
-        elif not command.user_wrote("validation_goal"):
+            return
+        command.notices += self._other_questions(inputs)
+        if not command.user_wrote("validation_goal"):
             args.validation_goal = goals[metric]
         elif args.validation_goal != goals[metric]:
             command.notices.append(
                 f"WARNING: {command.spell('validation_goal')} prefers what its task calls a worse "
                 f"{metric}."
             )
+
+    def _other_questions(self, inputs: Inputs) -> Iterator[str]:
+        stored = inputs.checkpoint and inputs.checkpoint.is_resumed and inputs.checkpoint.args
+        for dest in _QUESTIONS.split():
+            if getattr(stored, dest, getattr(self.args, dest)) != getattr(self.args, dest):
+                yield (
+                    f"WARNING: {self.command.flag(dest)} has changed, and the best score so far "
+                    "is still that of the earlier questions. Retention and patience go by it."
+                )
+
+    def shrink(self, toy: Toy) -> None:
+        toy.leave_out("benchmark_tasks")
+        if "/" in self.args.validation_metric:
+            toy.leave_out("validation_metric validation_goal")
 
     def callbacks(self, run: Run) -> dict[str, Callback]:
         from megatron_ext.features.benchmarks.validation import BenchmarkScores

@@ -150,6 +150,19 @@ class HarnessModel(TemplateLM):
         return list(itertools.chain.from_iterable(shares))
 
 
+class IdleModel(HarnessModel):
+    """It tokenizes each text and holds it against the model's limits, but computes nothing."""
+
+    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
+        return [(-1.0, False) for _ in pairs]
+
+    def _generate(self, options: DecodingOptions, seeded: list[tuple[list[int], int]]) -> list[str]:
+        return ["A" for _ in seeded]
+
+    def _shared(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+        return work(items)
+
+
 class TrialModel(LM):
     """Its answers mean nothing. With them, a task shows that it runs, and which scores it has."""
 

@@ -1,8 +1,10 @@
 """The tasks that were asked for: finding them, running them, and naming their scores."""
 
 import difflib
+import glob
 import io
 import logging
+import logging.handlers
 import os
 import random
 import re
@@ -17,7 +19,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from megatron_ext.errors import UsageError, launcher_rank, print_notices
-from megatron_ext.features.benchmarks.harness_model import HarnessModel, TrialModel
+from megatron_ext.features.benchmarks.harness_model import HarnessModel, IdleModel, TrialModel
 from megatron_ext.features.benchmarks.options import BenchmarkOptions
 from megatron_ext.files.text import read_text
 from megatron_ext.inference.evaluation import Measurement
@@ -26,8 +28,9 @@ from megatron_ext.launch.environment import restoring_environment
 
 _SEED = 1234  # lm-eval's own, for NumPy and for the solved examples. Python's is 0.
 _RESAMPLES = 1000  # For the standard error of a score that is not a mean.
+_MOST_WARNINGS = 3
 _YAML = (".yaml", ".yml")
-_GROUP = re.compile(r"^group\s*:", re.MULTILINE)
+_GROUP = re.compile(r"""^group\s*:\s*["']?([^\s"'#]+)""", re.MULTILINE)
 
 
 class Suite:
@@ -63,6 +66,25 @@ class Suite:
             self.notices.append(f"{name} takes no solved examples, whatever --num-fewshot.")
         else:
             task.set_config("num_fewshot", (own or 0) if wanted is None else wanted)
+
+    def rehearse(self, model: LanguageModel) -> list[str]:
+        """Go through every example without the model's weights. Gives lm-eval's warnings."""
+        options = self.options
+        idle = IdleModel(model, options.benchmark_batch_size, options.benchmark_chat)
+        records = logging.handlers.BufferingHandler(sys.maxsize)
+        logger = logging.getLogger("lm_eval.api.task")
+        with self._as_lm_eval_runs(is_quiet=True), ExitStack() as stack:
+            logging.disable(logging.INFO)
+            stack.callback(vars(logger).update, dict(vars(logger)))
+            logger.handlers, logger.propagate = [records], False
+            stack.enter_context(
+                _blaming("fails on one of its examples", list(self.loaded["tasks"]))
+            )
+            self._evaluate(
+                idle, limit=options.benchmark_limit, apply_chat_template=options.benchmark_chat
+            )
+        warnings = dict.fromkeys(_one_line(record.getMessage()) for record in records.buffer)
+        return [f"--tasks: lm-eval warns: {each}" for each in list(warnings)[:_MOST_WARNINGS]]
 
     def run(self, model: LanguageModel, is_final: bool) -> dict[str, Measurement]:
         """Every rank must call it. Only a final run has standard errors and progress bars."""
@@ -117,20 +139,29 @@ class Suite:
 
 def _find(options: BenchmarkOptions) -> tuple[TaskManager, list[str]]:
     words = [part.strip() for word in options.benchmark_tasks or [] for part in word.split(",")]
-    words = list(filter(None, words))
-    folders = options.benchmark_path or []
+    words = list(dict.fromkeys(filter(None, words)))
+    folders = list(options.benchmark_path or [])
     problems = [
         f"--task-path {each} is not a folder." for each in folders if not os.path.isdir(each)
     ]
     files = [word for word in words if word.lower().endswith(_YAML)]
     problems += [f"--tasks {each} does not exist." for each in files if not os.path.isfile(each)]
+    problems += [
+        f"--tasks {each} is a folder. Give it as --task-path, and name its tasks."
+        for each in words
+        if os.path.isdir(each) and not folders and glob.glob("*.y*ml", root_dir=each)
+    ]
     if problems or not words:
         raise UsageError(*problems or ["--tasks needs a name, such as hellaswag."])
 
+    for file in files:  # The harness finds a group only by its name.
+        if group := _GROUP.search(read_text(file)):
+            words[words.index(file)] = group[1]
+            folders.append(os.path.dirname(file) or ".")
+
     # Listing the harness's own tasks takes seconds, and plain local ones need none of them.
     manager = TaskManager(include_path=folders, include_defaults=False)
-    has_groups = any(_GROUP.search(read_text(each)) for each in files)
-    if has_groups or not set(words) <= {*files, *manager.all_subtasks}:
+    if not set(words) <= {*files, *manager.all_subtasks}:
         manager = TaskManager(include_path=folders)
     names: list[str] = []
     for word in words:
@@ -154,10 +185,14 @@ def _blaming(what: str, names: list[str]) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # A task is a program, and can fail in any way.
-        reason = " ".join(str(error).split())[:500]
+        reason = _one_line(str(error))
         raise UsageError(
             f"--tasks {' '.join(names)} {what}: {type(error).__name__}: {reason}"
         ) from error
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:500]
 
 
 def _scores(results: Any) -> Iterator[tuple[str, tuple[str, str], Measurement]]:

@@ -2,7 +2,7 @@
 
 from megatron.training.callbacks import Callback, CallbackContext
 
-from megatron_ext.errors import SharedUsageError
+from megatron_ext.errors import SharedUsageError, UsageError, launcher_rank, print_notices
 from megatron_ext.features.benchmarks.suite import Suite
 from megatron_ext.inference.model import LanguageModel
 from megatron_ext.job.start import Job
@@ -23,13 +23,22 @@ class BenchmarkScores(Callback):
                 "--tasks runs at each validation, and there is no validation data. Check --split, "
                 "or give --valid-data-path."
             )
+        try:  # A fault in a late example must not wait for the first validation.
+            warnings = self.suite.rehearse(self._model(context))
+        except UsageError as error:
+            raise SharedUsageError(*error.problems) from error
+        if launcher_rank() == 0:
+            print_notices(warnings)
 
     def on_eval_end(self, context: CallbackContext) -> None:
+        found = self.suite.run(self._model(context), is_final=False)
+        add_to_validation(context, "benchmarks", {name: found[name].value for name in found})
+
+    def _model(self, context: CallbackContext) -> LanguageModel:
         command = self.job.command
         stored = {key: value for each in command.active for key, value in each.stored().items()}
         model = LanguageModel.in_job(self.job, context.model)
         model.is_custom = bool(_MARKS_OF_CUSTOM_MODELS & stored.keys())
         model.chat_template = command.args.chat_template
         model.turn_ends = stored.get("turn_end_tokens", [])
-        found = self.suite.run(model, is_final=False)
-        add_to_validation(context, "benchmarks", {name: found[name].value for name in found})
+        return model

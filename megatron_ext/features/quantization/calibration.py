@@ -72,7 +72,7 @@ class Statistics:
 
 
 def digest_of(weights: Weights, keys: list[str], bounds: dict[str, float]) -> str:
-    """Of a few weights and the clamps. Training changes them all, and reading all takes long."""
+    """Of the weights and the clamps. A merge or a partly frozen run may change a single layer."""
     digest = hashlib.sha256(repr(sorted(bounds.items())).encode())
     for key in keys:
         digest.update(weights[key].float().contiguous().numpy().data)

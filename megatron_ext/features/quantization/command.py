@@ -154,8 +154,7 @@ def _statistics(
         if recipe.scheme.inputs and recipe.scheme.inputs.type == "int" and recipe.unbounded:
             command.notices.append("without --calibration-data, nothing is smoothed.")
         return None
-    last_layer = f"decoder.layers.{exporter.export.model.num_layers - 1}."
-    keys = [link.key for link in exporter.plan if link.key.startswith(last_layer)]
+    keys = [link.key for link in exporter.plan]
     digest = digest_of(exporter.export.weights, keys, recipe.bounds)
     if stored and stored.model != digest:
         raise UsageError(

@@ -149,14 +149,16 @@ class Quantizing:
     ) -> None:
         linears = [linear for linear in linears_of(layer) if linear.name in self.recipe.kinds]
         quantizer = self.recipe.scheme.inputs
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, ExitStack() as comparisons:
+            index, bounds = layer.layer_number - 1, self.recipe.bounds
+            comparisons.enter_context(self.report.comparing(index, linears, exact, bounds))
             for linear in linears if quantizer else ():
                 assert quantizer
                 scale = float(input_scales[linear.name]) if input_scales else None
                 for handle in round_input(linear, quantizer, scale):
                     hooks.enter_context(handle)
-            with self.report.comparing(layer.layer_number - 1, linears, exact):
-                self.model.advance(layer, rounded, scored[:_COMPARED_WINDOWS])
+            self.model.advance(layer, rounded, scored[:_COMPARED_WINDOWS])
+            comparisons.close()
             self.model.advance(layer, rounded, scored[_COMPARED_WINDOWS:])
 
     def _input_scales(self, prefix: str, ranges: dict[str, Tensor]) -> dict[str, Tensor]:

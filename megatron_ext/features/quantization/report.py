@@ -10,6 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ext.features.quantization.clamps import clamped
 from megatron_ext.features.quantization.linears import Linear
 from megatron_ext.inference.evaluation import Score
 
@@ -32,17 +33,19 @@ class Report:
 
     @contextmanager
     def comparing(
-        self, layer: int, linears: list[Linear], exact: dict[str, Tensor]
+        self, layer: int, linears: list[Linear], exact: dict[str, Tensor], bounds: dict[str, float]
     ) -> Iterator[None]:
-        """Hold what each rounded linear computes against the `exact` weight on the exact input."""
+        """Hold what each rounded linear computes against the `exact` weight on the exact input.
+
+        Enter it before the inputs are rounded. The exact input has the model's clamps, `bounds`.
+        """
         with ExitStack() as hooks:
             for linear in linears:
-                comparison = _Comparison(self, layer, linear.kind, exact[f"{linear.name}.weight"])
-                module = linear.module
-                hooks.enter_context(
-                    module.register_forward_pre_hook(comparison.exact, prepend=True)
-                )
-                hooks.enter_context(module.register_forward_hook(comparison.found))
+                weight = exact[f"{linear.name}.weight"]
+                comparison = _Comparison(self, layer, linear.kind, weight, bounds.get(linear.kind))
+                for handle in linear.hook_input(comparison.exact):
+                    hooks.enter_context(handle)
+                hooks.enter_context(linear.module.register_forward_hook(comparison.found))
             yield
 
     def ranking(self) -> dict[str, float]:
@@ -75,9 +78,12 @@ class _Comparison:
     layer: int
     kind: str
     weight: Tensor
+    bound: float | None
 
-    def exact(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
-        self.expected = F.linear(inputs[0], self.weight.to(inputs[0].device))
+    def exact(self, hidden: Tensor, routed: Tensor | None) -> None:
+        if self.bound:
+            hidden = clamped(self.bound, hidden, routed)
+        self.expected = F.linear(hidden, self.weight.to(hidden.device))
 
     def found(self, module: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
         # The module's own output may have its bias in it.

@@ -21,6 +21,11 @@ from megatron_ext.preprocess.options import ConversationOptions, InputOptions
 from megatron_ext.preprocess.records import fields_of, parse_record, place
 from megatron_ext.preprocess.sources import find_inputs, read_batches
 
+_WAY_OUT = (
+    'quantize has no flags for reading files. Give JSONL with "text" or "messages", or the prefix '
+    "of a corpus that megatron-ext preprocess has made."
+)
+
 
 def is_corpus(name: str) -> bool:
     return os.path.exists(f"{without_suffix(name)}.idx")
@@ -32,9 +37,12 @@ def first_tokens(name: str, flag: str, model: LanguageModel, count: int) -> np.n
         tokens = _of_corpus(Corpus(without_suffix(name)), model)[:count]
     else:
         files = (_of_file(path, model) for path in find_inputs([name], flag))
-        tokens = np.fromiter(
-            itertools.islice(itertools.chain.from_iterable(files), count), np.int32
-        )
+        ids = itertools.islice(itertools.chain.from_iterable(files), count)
+        try:
+            tokens = np.fromiter(ids, np.int32)
+        except UsageError as error:
+            names_a_flag = any(" --" in problem for problem in error.problems)
+            raise UsageError(*error.problems, *[_WAY_OUT] if names_a_flag else []) from error
     if len(tokens) < 2:
         raise UsageError(f"{flag} {name} has too few tokens: {len(tokens)}.")
     return tokens

@@ -37,6 +37,7 @@ from megatron_ext.training.pretraining import Pretraining
 from megatron_ext.training.run import Run
 
 if TYPE_CHECKING:
+    from megatron_ext.convert.exporting import Export
     from megatron_ext.inference.model import LanguageModel
     from megatron_ext.preflight.toy import Toy
 
@@ -139,6 +140,10 @@ class Retro(Pretraining):
             dest = "show_neighbors" if self.command.given("show_neighbors") else "retro_project_dir"
             raise UsageError(f"{flag_of(dest)} is for Retro, and this model is a GPT.")
         attach_retriever(model, RetroOptions.from_args(self.args))
+
+    def for_export(self, export: Export) -> None:
+        if export.model.retro_add_retriever:
+            raise UsageError(f"{export.step} holds a Retro model, which transformers cannot run.")
 
     def shrink(self, toy: Toy) -> None:
         args = self.args

@@ -15,6 +15,7 @@ Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 
 # Clients send these values, which ask for nothing, without being told to.
 _IDLE = {"logit_bias": {}, "best_of": 1, "tools": [], "store": False, "stop": ""}
+_IDLE |= {"response_format": {"type": "text"}, "tool_choice": "none"}
 
 
 class Refusal(Exception):
@@ -41,7 +42,8 @@ class Body(BaseModel):
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            first = error.errors()[0]
+            # Of a field that may be a text or a list, the complaint about what it is.
+            first = min(error.errors(), key=lambda each: each["type"].endswith("_type"))
             field = str(first["loc"][0]) if first["loc"] else None
             reason = "not supported" if first["type"] == "extra_forbidden" else first["msg"]
             raise Refusal(400, f"{field or 'the body'}: {reason}.", field) from error

@@ -108,8 +108,9 @@ def test_a_resumed_run_keeps_its_clamps_until_they_are_lifted(imported, corpus, 
     assert tune(imported("llama")[1], run, "--clamp-fc2-input inf").losses != whole.losses[2:]
 
 
-def test_the_bounds_become_the_static_scales(tuned, tmp_path, capsys):
-    quantize(tuned, tmp_path / "out", "--scheme w8a8")
+def test_the_bounds_become_the_static_scales(tuned, text, tmp_path, capsys):
+    report = quantize(tuned, tmp_path / "out", f"--scheme w8a8 --text {text} --max-tokens 64")
+    assert max(report["errors"].values()) < 0.02  # The clamp itself is no error.
     assert "WARNING" not in capsys.readouterr().err
     tensors = load_file(tmp_path / "out/model.safetensors")
     for kind, names in PROJECTIONS.items():

@@ -26,7 +26,8 @@ from tests.features.quantization.tools import (
     reported,
     their_logits,
 )
-from tests.harness.runs import attempt
+from tests.harness.corpora import VOCABULARY
+from tests.harness.runs import LLAMA, TINY, attempt, train
 from tests.harness.tuning import tune
 
 SAMPLES = "--calibration-samples 6 --seq-length 32 --max-tokens 70"
@@ -190,6 +191,14 @@ def test_static_scales_on_experts_are_those_that_vllm_runs(imported, calibrated,
         tensors = load_file(tmp_path / scheme / "model.safetensors")
         names = (f"model.layers.0.block_sparse_moe.experts.{n}.w2.input_scale" for n in range(4))
         assert len({float(tensors[name]) for name in names}) == 1
+
+
+def test_a_family_adds_no_token_to_the_tokenizer(chat_model, text, tmp_path):
+    own = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {chat_model[0]}"
+    base = TINY.replace(f"--tokenizer-type NullTokenizer --vocab-size {VOCABULARY}", own)
+    train(LLAMA, f"--add-qkv-bias --mock-data --train-iters 1 --save {tmp_path}/run", base=base)
+    quantize(tmp_path / "run", tmp_path / "qwen2", "--scheme fp8")
+    assert reported(f"evaluate --hf-model {tmp_path}/qwen2 --text {text} --max-tokens 9")["loss"]
 
 
 def test_the_report_names_the_linear_that_loses_most(imported, text, tmp_path):
