@@ -18,6 +18,7 @@ from megatron_ext.arguments.parser import build_parser
 from megatron_ext.feature import registered_features
 from megatron_ext.preflight import toy
 from megatron_ext.rules import hardware, layout, support, values
+from megatron_ext.toolkit.variants import VariantOptions
 from tests.harness.checking import judged
 from tests.harness.processes import ROOT
 from tests.harness.runs import TINY, train
@@ -42,6 +43,7 @@ def test_no_core_file_names_a_features_flags():
         for path in PACKAGE.rglob("*.py")
         if path.relative_to(PACKAGE).parts[0] not in ("features", "ui")  # The form has fields.
         for name in mention.findall(path.read_text())
+        if not (name in VariantOptions.facts() and {"convert", "toolkit"} & set(path.parts))
     ]
     assert len(patterns) > 100 and found == []
 

@@ -54,7 +54,7 @@ MODEL_FLAGS = [
     ),
     Group(lambda model: not all(model.moe_layer_freq), shape="ffn_hidden_size"),
     # The fused kernel is the tanh approximation.
-    Group(lambda model: not model.swiglu, meaning="bias_gelu_fusion"),
+    Group(lambda model: not (model.swiglu or model.quick_geglu), meaning="bias_gelu_fusion"),
     Group(lambda model: not model.multi_latent_attention, shape="kv_channels num_query_groups"),
     Group(
         _rotates,
@@ -190,6 +190,13 @@ def normalized(args: Namespace) -> Namespace:
     slides = [int(is_layer_window_attention(window, pattern, layer + 1)) for layer in layers]
     model.window_size = tuple(window) if any(slides) else None
     model.window_attn_skip_freq = slides if any(slides) and not all(slides) else None
+
+    if isinstance(every := model.no_rope_freq, int):
+        model.no_rope_freq = [int((layer + 1) % every == 0) for layer in layers]
+    if isinstance(every := model.linear_attention_freq, int):
+        model.linear_attention_freq = [int((layer + 1) % every != 0) for layer in layers]
+    if model.experimental_attention_variant == "gated_delta_net":
+        model.experimental_attention_variant = "gdn"
 
     pattern = model.moe_layer_freq if model.num_experts else [0] * model.num_layers
     if isinstance(pattern, int):

@@ -18,15 +18,15 @@ def main(argv: list[str]) -> None:
     )
     args = read_conversion_command(parser, argv).args
     load_megatron_for(["--device=cpu"])  # Only now: help and mistakes need not wait for it.
-    from megatron_ext.convert.compressed import scheme
-    from megatron_ext.convert.hf_config import load_json
+    from megatron_ext.convert.hf_config import load_config
     from megatron_ext.convert.importing import import_model
+    from megatron_ext.convert.released.formats import quantization_method
     from megatron_ext.convert.verification import verify
 
     with quiet_megatron():
         source = import_model(args.source, Path(args.target), ImportOptions.from_args(args))
     use, flags = "Run", ["--load", args.target]
-    if not load_json(source / "config.json").get(scheme.KEY):  # Not all of those can be trained.
+    if quantization_method(load_config(source)) != "compressed-tensors":  # Not all can be trained.
         use, flags = "Train", [*flags, "--use-checkpoint-args", "--finetune"]
     print(f"imported {args.source}. {use} it with: {shlex.join(flags)}")
     if args.verify:

@@ -69,3 +69,12 @@ def with_group_overrides(more: dict[Any, Any]) -> Patch:
         "megatron.training.training:get_standard_config_overrides",
         lambda standard: lambda config: standard(config) | more,
     )
+
+
+def delta_net_without_fla() -> Patch:
+    return Patch(
+        "delta-net-without-fla",
+        "A gated delta net asks for flash-linear-attention even if its kernel is the torch one.",
+        "megatron.core.ssm.gated_delta_net.common:HAVE_FLA",
+        lambda _absent: True,
+    )

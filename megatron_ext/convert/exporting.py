@@ -38,6 +38,7 @@ from megatron_ext.convert.tensor_map import (
     depth_tables,
     disagreements,
     links,
+    packings_of,
 )
 from megatron_ext.convert.tokenizer_files import export_tokenizer
 from megatron_ext.convert.torch_dist import CheckpointReader, Weights
@@ -179,8 +180,9 @@ class Exporter:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         weights = self.export.weights
+        parts = (each for link in self.plan for each in link.split(weights[link.key]).items())
         tensors = itertools.chain(
-            (each for link in self.plan for each in link.split(weights[link.key]).items()),
+            packings_of(self.family, self.export.model, self.plan).packed(parts),
             ((name, weights[key][: self.vocabulary]) for name, key in self.copies.items()),
         )
         if self.dtype == self._own_dtype:

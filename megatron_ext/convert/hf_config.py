@@ -19,11 +19,13 @@ from transformers import AutoConfig
 from megatron_ext.checkpoints.architecture import facts, normalized, with_defaults
 from megatron_ext.checkpoints.score_head import has_score_head, score_head_record
 from megatron_ext.convert.compressed.scheme import Scheme
-from megatron_ext.convert.families.family import Family
 from megatron_ext.convert.families.known import FAMILIES
-from megatron_ext.convert.families.rules import Values
+from megatron_ext.convert.mapping.family import Family
+from megatron_ext.convert.mapping.rules import Values
+from megatron_ext.convert.released.formats import is_released_format, text_config
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.text import read_text
+from megatron_ext.toolkit.variants import VariantOptions
 
 _CLASSIFIER = "ForSequenceClassification"
 # Keys that have no say in the logits. An export returns the first group as it came.
@@ -50,6 +52,8 @@ _SIZES = """
     num_layers hidden_size ffn_hidden_size num_attention_heads max_position_embeddings
     layernorm_epsilon rotary_base kv_channels num_query_groups num_experts moe_router_topk
     moe_ffn_hidden_size kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim vocab_size
+    linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
+    linear_num_value_heads
 """
 
 
@@ -62,6 +66,11 @@ def load_json(path: Path) -> Values:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold a JSON object.")
     return content
+
+
+def load_config(folder: Path) -> Values:
+    """That of the text model, if the folder has more."""
+    return text_config(load_json(folder / "config.json"))
 
 
 def family_of(config: Values) -> Family:
@@ -89,7 +98,8 @@ def read_config(config: Values, ignored: Collection[str] = ()) -> Values:
     values: Values = {"vocab_size": parsed.vocab_size}
     problems: list[str] = []
     with collecting(problems):
-        Scheme.of(config)
+        if not is_released_format(config):
+            Scheme.of(config)
     if is_classifier(config):
         values["score_head"] = score_head_record(parsed.pad_token_id)
         if parsed.num_labels != 1:
@@ -122,7 +132,8 @@ def _words_of_transformers(model_type: str) -> set[str]:
     """Models also read keys that their config class lacks, so only their source tells which."""
     root = Path(transformers.__file__).parent
     shared = [root / f"{name}.py" for name in _SHARED_READERS.split()]
-    files = [*filter(Path.exists, shared), *root.glob(f"models/{model_type}/*.py")]
+    folder = model_type.removesuffix("_text")
+    files = [*filter(Path.exists, shared), *root.glob(f"models/{folder}/*.py")]
     return {word for file in files for word in re.findall(r"\w+", file.read_text("utf-8"))}
 
 
@@ -195,9 +206,10 @@ def _mismatches(config: Values, model: Namespace) -> list[str]:
         theirs = normalized(with_defaults(read_config(without_ids)))
     except UsageError as error:
         return list(error.problems)
+    variants = {dest: getattr(model, dest) for dest in VariantOptions.facts()}
     return [
         f"{dest} is {value!r} in the checkpoint, and would be {getattr(theirs, dest, None)!r}."
-        for dest, value in facts(model).items()
+        for dest, value in (facts(model) | variants).items()
         if getattr(theirs, dest, None) != value
     ]
 

@@ -19,14 +19,23 @@ from megatron_ext.checkpoints.architecture import normalized, with_defaults
 from megatron_ext.convert import tokenizer_files
 from megatron_ext.convert.compressed.reading import DequantizingReader
 from megatron_ext.convert.compressed.scheme import Scheme
-from megatron_ext.convert.families.family import Family
-from megatron_ext.convert.families.rules import Values, refusal
-from megatron_ext.convert.hf_config import family_of, load_json, read_config, unread_keys
+from megatron_ext.convert.hf_config import (
+    family_of,
+    load_config,
+    load_json,
+    read_config,
+    unread_keys,
+)
 from megatron_ext.convert.hf_files import SafetensorsReader, fetch, write_json
+from megatron_ext.convert.mapping.family import Family
+from megatron_ext.convert.mapping.packing import Shape
+from megatron_ext.convert.mapping.rules import Values, refusal
 from megatron_ext.convert.modules import latent_epsilon_caveats
 from megatron_ext.convert.options import ImportOptions
 from megatron_ext.convert.origin import BUFFERS, Origin, source_name
-from megatron_ext.convert.tensor_map import HEAD, Link, depth_tables, disagreements, links
+from megatron_ext.convert.released.formats import is_released_format
+from megatron_ext.convert.released.reading import ReleasedReader
+from megatron_ext.convert.tensor_map import HEAD, depth_tables, disagreements, links, packings_of
 from megatron_ext.convert.torch_dist import CheckpointWriter
 from megatron_ext.data.tokenizers.registry import build_tokenizer
 from megatron_ext.errors import UsageError, print_notices
@@ -40,7 +49,7 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     """Write the checkpoint `target`. Returns the folder that the model was read from."""
     require_unused(target)
     # The config comes first, so that a refusal does not wait for the weights' download.
-    config = load_json(fetch(name, options.revision, ["config.json"]) / "config.json")
+    config = load_config(fetch(name, options.revision, ["config.json"]))
     family = family_of(config)
     args = with_defaults(read_config(config, options.ignore_config_keys))
     _require_routable(args)
@@ -48,8 +57,8 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
     patterns = ["config.json", "model*.safetensors*", *tokenizer_files.FILES]
     source = fetch(name, options.revision, patterns)
     heeded = {key: config[key] for key in config if key not in options.ignore_config_keys}
-    scheme = Scheme.of(heeded)
-    tensors = DequantizingReader(source, scheme) if scheme else SafetensorsReader(source)
+    scheme = None if is_released_format(heeded) else Scheme.of(heeded)
+    tensors = DequantizingReader(source, scheme) if scheme else ReleasedReader(source, heeded)
     base = family.base if any(each.startswith(family.base) for each in tensors.shapes) else ""
     _settle_depths(args, family, base, tensors)
     model = normalized(args)
@@ -57,12 +66,16 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
 
     # Some tensors in the files are not weights of their own: constants, and copies of tables.
     buffers = [each for each in tensors.shapes if _BUFFER.fullmatch(each)]
-    redundant = {*buffers, *depth_tables(family, model, base)}
+    unused = [
+        each for each in tensors.shapes if family.left_out and each.startswith(family.left_out)
+    ]
+    redundant = {*buffers, *unused, *depth_tables(family, model, base)}
     stores_tied_head = HEAD in tensors.shapes and not any(HEAD in link.names for link in plan)
     embedding = plan[0].names[0]
     if stores_tied_head and _are_equal(tensors, HEAD, embedding):
         redundant.add(HEAD)
-    _require_planned_tensors(name, tensors, plan, redundant)
+    packings = packings_of(family, model, plan)
+    _require_planned_tensors(name, tensors, packings.stored_shapes(tensors.shapes), redundant)
 
     if isinstance(tensors, DequantizingReader) and (rounding := tensors.input_rounding(plan)):
         args.input_rounding = rounding.record()
@@ -75,22 +88,24 @@ def import_model(name: str, target: Path, options: ImportOptions) -> Path:
         _take_tokenizer(args, source, config, draft / "tokenizer", target.resolve() / "tokenizer")
         writer = CheckpointWriter(draft, args)
         for link in plan:
-            tensor = link.join([tensors[each] for each in link.names])
+            tensor = link.join([packings.read(each, tensors.__getitem__) for each in link.names])
             if link.module.is_vocabulary:
                 tensor = _padded(tensor, args.padded_vocab_size)
             writer.add(link.key, tensor)
         if buffers:
             save_file({each: tensors[each] for each in buffers}, writer.folder / BUFFERS)
         writer.finish()
-    print_notices(list(_caveats(model, config)))
+    notices = list(tensors.notices()) if isinstance(tensors, ReleasedReader) else []
+    if unused:
+        notices.append(f"{family.left_out}* is left out, as transformers leaves it out.")
+    print_notices([*notices, *_caveats(model, config)])
     return source
 
 
 def _require_planned_tensors(
-    name: str, tensors: SafetensorsReader, plan: list[Link], redundant: set[str]
+    name: str, tensors: SafetensorsReader, expected: dict[str, Shape], redundant: set[str]
 ) -> None:
     """The files must hold exactly the architecture's weights, as floating-point numbers."""
-    expected = {each: shape for link in plan for each, shape in link.their_shapes.items()}
     found = {each: shape for each, shape in tensors.shapes.items() if each not in redundant}
     problems = disagreements(found, expected, f"the import of {name}")
     quantized = sorted(tensors.quantized & expected.keys())

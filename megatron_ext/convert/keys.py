@@ -14,6 +14,7 @@ from megatron_ext.models.layers import FUSED_NORM_KEYS
 
 _STACKED_LAYERS = re.compile(r"^decoder\.layers\.(?!\d)")
 _STACKED_EXPERTS = "experts.experts."
+_DELTA_NORM = "self_attention.in_proj.layer_norm_"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ def key_template(name: str) -> str:
     """The key of a stored tensor's slices, with {} for each axis on which it is stacked."""
     for ours, stored in FUSED_NORM_KEYS.items():
         name = name.replace(stored, ours)
+    name = name.replace(_DELTA_NORM, "input_layernorm.")
     name = name.replace(".transformer_layer.", ".mtp_model_layer.")
     name = _STACKED_LAYERS.sub("decoder.layers.{}.", name)
     return name.replace(_STACKED_EXPERTS, "experts.{}.")
@@ -43,9 +45,13 @@ def place_of(key: str, args: Namespace) -> Place:
         return Place(key)
     in_decoder = match[1] == "decoder"
     layer = int(match[2]) if in_decoder else -1  # An MTP depth is built like the last layer.
-    layers_are_alike = args.moe_layer_freq == 1
-    has_experts = bool(args.num_experts and (layers_are_alike or args.moe_layer_freq[layer]))
+    layers_are_alike = args.moe_layer_freq == 1 and not args.linear_attention_freq
+    has_experts = bool(
+        args.num_experts and (args.moe_layer_freq == 1 or args.moe_layer_freq[layer])
+    )
 
+    if args.linear_attention_freq and args.linear_attention_freq[layer]:
+        key = key.replace("input_layernorm.", _DELTA_NORM)
     for ours, stored in FUSED_NORM_KEYS.items():
         if _is_fused(ours, args.multi_latent_attention, has_experts):
             key = key.replace(ours, stored)

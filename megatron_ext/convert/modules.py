@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.checkpoints.score_head import has_score_head
+from megatron_ext.toolkit.variants import has_gated_mlp
 
 _LATENT_EPSILON = 1e-6
 
@@ -31,6 +32,10 @@ class Module:
     groups: int = 1
     """The parts take turns this many times, as queries, keys and values do in each query group."""
     is_vocabulary: bool = False
+    weight: str = "weight"
+    """The name of its weight."""
+    taps: int | None = None
+    """Of a convolution."""
 
 
 def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
@@ -43,8 +48,8 @@ def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
     yield table("embedding.word_embeddings")
     if model.position_embedding_type == "learned_absolute":
         yield Module("embedding.position_embeddings", (model.max_position_embeddings,), hidden)
-    for index, has_experts in enumerate(model.moe_layer_freq):
-        yield from _layer(model, f"decoder.layers.{index}", has_experts)
+    for index in range(model.num_layers):
+        yield from _layer(model, f"decoder.layers.{index}", index)
     yield _norm(model, "decoder.final_layernorm", hidden)
     if has_score_head(model):
         yield Module("score", (1,), hidden)
@@ -55,7 +60,7 @@ def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
         for name in ("enorm", "hnorm", "final_layernorm"):
             yield _norm(model, f"{depth}.{name}", hidden)
         yield Module(f"{depth}.eh_proj", (hidden,), 2 * hidden)
-        yield from _layer(model, f"{depth}.mtp_model_layer", model.moe_layer_freq[-1])
+        yield from _layer(model, f"{depth}.mtp_model_layer", -1)
         if mtp_has_own_tables(model):
             yield table(f"{depth}.embedding.word_embeddings")
             yield table(f"mtp_heads.{index}")
@@ -65,27 +70,43 @@ def _norm(model: Namespace, name: str, size: int) -> Module:
     return Module(name, (size,), bias="bias" if model.normalization == "LayerNorm" else None)
 
 
-def _layer(model: Namespace, name: str, has_experts: bool) -> Iterator[Module]:
+def _layer(model: Namespace, name: str, index: int) -> Iterator[Module]:
+    hidden = model.hidden_size
     attention = _latent_attention if model.multi_latent_attention else _attention
-    yield _norm(model, f"{name}.input_layernorm", model.hidden_size)
+    if model.linear_attention_freq and model.linear_attention_freq[index]:
+        attention = _delta_net
+    has_input_norms = model.norm_placement != "after"
+    if has_input_norms:
+        yield _norm(model, f"{name}.input_layernorm", hidden)
     yield from attention(model, f"{name}.self_attention")
-    yield _norm(model, f"{name}.pre_mlp_layernorm", model.hidden_size)
-    if not has_experts:
+    if has_input_norms:
+        yield _norm(model, f"{name}.pre_mlp_layernorm", hidden)
+    if model.moe_layer_freq[index]:
+        yield from _experts(model, f"{name}.mlp")
+    else:
         yield from _mlp(model, f"{name}.mlp", model.ffn_hidden_size)
-        return
-    bias = "expert_bias" if model.moe_router_enable_expert_bias else None
-    yield Module(f"{name}.mlp.router", (model.num_experts,), model.hidden_size, bias)
+    if model.norm_placement != "before":
+        yield _norm(model, f"{name}.self_attn_bda.norm", hidden)
+        yield _norm(model, f"{name}.mlp_bda.norm", hidden)
+
+
+def _experts(model: Namespace, name: str) -> Iterator[Module]:
+    hidden = model.hidden_size
+    bias = "bias" if model.add_bias_linear else None
+    router_bias = "expert_bias" if model.moe_router_enable_expert_bias else bias
+    yield Module(f"{name}.router", (model.num_experts,), hidden, router_bias)
     for expert in range(model.num_experts):
-        yield from _mlp(model, f"{name}.mlp.experts.{expert}", model.moe_ffn_hidden_size)
-    shared = model.moe_shared_expert_intermediate_size
-    if shared:
-        yield from _mlp(model, f"{name}.mlp.shared_experts", shared)
+        yield from _mlp(model, f"{name}.experts.{expert}", model.moe_ffn_hidden_size)
+    if shared := model.moe_shared_expert_intermediate_size:
+        yield from _mlp(model, f"{name}.shared_experts", shared)
+        if model.moe_shared_expert_gate:
+            yield Module(f"{name}.shared_experts", (1,), hidden, weight="gate_weight")
 
 
 def _mlp(model: Namespace, name: str, size: int) -> Iterator[Module]:
     hidden = model.hidden_size
     bias = "bias" if model.add_bias_linear else None
-    rows = (size, size) if model.swiglu else (size,)  # The gate comes first.
+    rows = (size, size) if has_gated_mlp(model) else (size,)  # The gate comes first.
     yield Module(f"{name}.linear_fc1", rows, hidden, bias)
     yield Module(f"{name}.linear_fc2", (hidden,), size, bias)
 
@@ -95,13 +116,39 @@ def _attention(model: Namespace, name: str) -> Iterator[Module]:
     groups = model.num_query_groups
     queries = model.num_attention_heads * model.kv_channels
     keys = values = groups * model.kv_channels
+    with_gates = queries * (2 if model.attention_output_gate else 1)
     qkv_bias = "bias" if model.add_qkv_bias else None
-    yield Module(f"{name}.linear_qkv", (queries, keys, values), hidden, qkv_bias, groups)
+    yield Module(f"{name}.linear_qkv", (with_gates, keys, values), hidden, qkv_bias, groups)
     if model.qk_layernorm:
-        yield _norm(model, f"{name}.q_layernorm", model.kv_channels)
-        yield _norm(model, f"{name}.k_layernorm", model.kv_channels)
+        is_wide = model.qk_norm_across_heads
+        yield _norm(model, f"{name}.q_layernorm", queries if is_wide else model.kv_channels)
+        yield _norm(model, f"{name}.k_layernorm", keys if is_wide else model.kv_channels)
+    if model.softmax_type == "learnable":
+        yield Module(
+            f"{name}.core_attention", (model.num_attention_heads,), weight="softmax_offset"
+        )
     bias = "bias" if model.add_bias_linear else None
     yield Module(f"{name}.linear_proj", (hidden,), queries, bias)
+
+
+def delta_rows(model: Namespace) -> dict[str, int]:
+    """The parts of a gated delta net's input linear, which a checkpoint stores one by one."""
+    heads = model.linear_num_value_heads
+    keys = model.linear_num_key_heads * model.linear_key_head_dim
+    values = heads * model.linear_value_head_dim
+    return {"query": keys, "key": keys, "value": values, "z": values, "beta": heads, "alpha": heads}
+
+
+def _delta_net(model: Namespace, name: str) -> Iterator[Module]:
+    rows = delta_rows(model)
+    for part in rows:
+        yield Module(f"{name}.in_proj", (rows[part],), model.hidden_size, weight=f"weight.{part}")
+    for part in ("query", "key", "value"):
+        taps = model.linear_conv_kernel_dim
+        yield Module(f"{name}.conv1d", (rows[part],), weight=f"weight.{part}", taps=taps)
+    yield Module(name, (model.linear_num_value_heads,), bias="dt_bias", weight="A_log")
+    yield _norm(model, f"{name}.out_norm", model.linear_value_head_dim)
+    yield Module(f"{name}.out_proj", (model.hidden_size,), rows["value"])
 
 
 def _latent_attention(model: Namespace, name: str) -> Iterator[Module]:

@@ -13,17 +13,20 @@ import torch
 from torch import Tensor
 
 from megatron_ext.arguments.run_options import mtp_has_own_tables
-from megatron_ext.convert.families.family import Family
+from megatron_ext.convert.mapping.family import Family
+from megatron_ext.convert.mapping.packing import Packings, Shape
 from megatron_ext.convert.modules import Module, modules
-
-Shape = tuple[int, ...]
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "lm_head.weight"
 
 _IN_LAYER = re.compile(r"(decoder|mtp)\.layers\.(\d+)\.(?:mtp_model_layer\.)?(.+)")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
-_PARAMETERS = {"expert_bias": "e_score_correction_bias"}
+_PARAMETERS = {
+    "expert_bias": "e_score_correction_bias",
+    "softmax_offset": "sinks",
+    "gate_weight": "weight",
+}
 _MOST_LISTED = 12
 
 
@@ -79,11 +82,13 @@ def links(family: Family, model: Namespace, vocabulary: int, base: str) -> Itera
     for module in modules(model, vocabulary):
         theirs = _their_modules(family, model, module.name, base)
         is_linear = ".linear_" in module.name
-        parameters = ["weight"]
+        parameters = [module.weight]
         if module.bias:
             parameters.append(module.bias)
         for parameter in parameters:
-            columns = (module.columns,) if module.columns and parameter == "weight" else ()
+            columns: Shape = ()
+            if parameter == module.weight and (module.columns or module.taps):
+                columns = (1, module.taps) if module.taps else (module.columns or 0,)
             yield Link(
                 f"{module.name}.{parameter}",
                 tuple(f"{name}.{_PARAMETERS.get(parameter, parameter)}" for name in theirs),
@@ -91,6 +96,11 @@ def links(family: Family, model: Namespace, vocabulary: int, base: str) -> Itera
                 columns,
                 transposed=family.transposed and is_linear and bool(columns),
             )
+
+
+def packings_of(family: Family, model: Namespace, plan: Sequence[Link]) -> Packings:
+    planned = {name: shape for link in plan for name, shape in link.their_shapes.items()}
+    return Packings(family.packings, model, planned)
 
 
 def depth_tables(family: Family, model: Namespace, base: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ index of `torch.distributed.checkpoint`, in which each chunk is one `torch.save`
 import io
 import itertools
 import pickle
+import re
 import secrets
 from argparse import Namespace
 from collections.abc import Mapping
@@ -119,7 +120,7 @@ class CheckpointWriter:
         self._append(metadata.MetadataIndex(place.name, offsets), chunk)
 
         # The loader insists on the FP8 state of any module that Transformer Engine could provide.
-        module = place.name.rpartition(".")[0]
+        module = re.sub(r"\.weight\.\w+$", ".weight", place.name).rpartition(".")[0]
         self._add_object(f"{module}._extra_state", place, None)
         if module.endswith("self_attention.linear_proj"):
             attention = module.replace("linear_proj", "core_attention")

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from megatron_ext.convert.hf_config import is_classifier, load_json
+from megatron_ext.convert.released.formats import text_config
 from megatron_ext.inference.loading import open_checkpoint
 
 _BATCH = 2
@@ -22,6 +23,8 @@ def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> flo
     """The largest difference, in fp32, on seeded random tokens. The models are loaded in turn."""
     # transformers' own reader stumbles over a byte-order mark, which the import has accepted.
     values = load_json(hf_folder / "config.json")
+    if "text_config" not in values:  # It needs the whole of a multimodal model.
+        values = text_config(values)
     config = transformers.AutoConfig.for_model(**values)
     scores = is_classifier(values)
     kind: Any = transformers.AutoModelForCausalLM
@@ -35,9 +38,10 @@ def logit_difference(checkpoint: Path, hf_folder: Path, *more_flags: str) -> flo
             use_safetensors=True,
             trust_remote_code=False,
         ).eval()
-        shape = (_BATCH, min(_LENGTH, theirs.config.max_position_embeddings))
+        sizes = theirs.config.get_text_config()
+        shape = (_BATCH, min(_LENGTH, sizes.max_position_embeddings))
         seeded = torch.Generator().manual_seed(0)
-        tokens = torch.randint(theirs.config.vocab_size, shape, generator=seeded)
+        tokens = torch.randint(sizes.vocab_size, shape, generator=seeded)
         if scores:  # At every position, and not only at the last.
             expected = theirs.score(theirs.base_model(tokens, use_cache=False).last_hidden_state)
         else:

@@ -18,6 +18,8 @@ BUILT_IN = (
     "megatron_ext.features.retro:Retro",
     "megatron_ext.features.retro:ChunkLength",
     "megatron_ext.features.hybrid:Hybrid",
+    "megatron_ext.features.delta_net:GatedDeltaLayers",
+    "megatron_ext.features.variants:Variants",
     "megatron_ext.features.tightened:TightenedRules",
     "megatron_ext.features.profiling:Profiling",
     "megatron_ext.features.ema:EMA",

@@ -53,6 +53,8 @@ class Generator:
             raise UsageError("--speculative drafts with MTP depths, and this model has none.")
         if options.speculative and not model.has_cache:
             raise UsageError("--speculative needs our own layers, and this model has others.")
+        if options.speculative and model.is_recurrent:
+            raise UsageError("--speculative must take tokens back, and a recurrent layer cannot.")
         self.model = model
         self.options = options
         self.tally = Tally()

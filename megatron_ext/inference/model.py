@@ -12,9 +12,10 @@ from torch import Tensor
 
 from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
-from megatron_ext.inference.decoding.cache import can_be_cached
+from megatron_ext.inference.decoding.cache import has_cache
 from megatron_ext.inference.decoding.products import Linear, linear
 from megatron_ext.job.start import Job
+from megatron_ext.models.recurrent import Recurrent
 
 NOT_FINITE = (
     "the model's outputs are not finite. If its run diverged, choose an earlier step with "
@@ -67,8 +68,12 @@ class LanguageModel:
     def has_cache(self) -> bool:
         """Without one, each new token costs a pass over the whole text."""
         layers = [] if self.is_custom else self.gpt.decoder.layers
-        attentions = [getattr(layer.self_attention, "core_attention", None) for layer in layers]
-        return bool(layers) and all(map(can_be_cached, attentions))
+        return bool(layers) and all(map(has_cache, layers))
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Such a model's cache cannot go back to an earlier token."""
+        return any(isinstance(module, Recurrent) for module in self.gpt.modules())
 
     @property
     def device(self) -> torch.device:

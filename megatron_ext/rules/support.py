@@ -1,5 +1,6 @@
 """Features that the chosen layers lack. They are refused by name, never run wrongly."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 
 from megatron_ext.arguments.command import Command
@@ -72,12 +73,18 @@ def unsupported(command: Command) -> Iterator[str]:
         yield from not_in_local_layers(command)
 
 
+def has_delta_net(args: Namespace) -> bool:
+    return args.experimental_attention_variant in ("gdn", "gated_delta_net")
+
+
 def _changed(command: Command, dests: str) -> list[str]:
     return list(filter(command.changed, dests.split()))
 
 
 def _not_in_torch_layers(command: Command) -> Iterator[str]:
     lacking = {dest: command.spell(dest) for dest in _changed(command, NOT_IN_TORCH_LAYERS)}
+    if has_delta_net(command.args):
+        lacking.pop("experimental_attention_variant", None)
     if command.args.window_size and command.args.window_size[-1] > 0:
         lacking["window_size"] = f"{command.spell('window_size')}, which looks ahead,"
     for dest, flag in lacking.items():

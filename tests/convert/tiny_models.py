@@ -46,8 +46,70 @@ _GPT2 = {
     "resid_pdrop": 0.0,
 }
 _QWEN3_MOE = _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA = _LLAMA | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_SHARED = {"shared_expert_intermediate_size": 8}
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+
+# Each of these is also trained, split and decoded against transformers.
+NEWER_CASES = {
+    "gpt-oss": (
+        "gpt_oss",
+        _LLAMA
+        | _WINDOWS
+        | {
+            "head_dim": 16,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,
+            "rope_scaling": _YARN | {"truncate": False},
+        },
+    ),
+    "glm4-mtp": (
+        "glm4_moe",
+        _LLAMA
+        | {
+            "head_dim": 16,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _LLAMA
+        | _WINDOWS
+        | {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 24,
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "qwen3-next": ("qwen3_next", _DELTA | _QWEN3_MOE | _SHARED),
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        _DELTA | _QWEN3_MOE | _SHARED | {"intermediate_size": None},
+    ),
+    "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", _LLAMA | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
+    "olmo2": ("olmo2", _LLAMA),
+    "olmoe": ("olmoe", _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2-moe": ("qwen2_moe", _QWEN3_MOE | _SHARED),
+}
 
 CASES = {
+    **NEWER_CASES,
     "gpt2": ("gpt2", _GPT2),
     "gpt2-exact-gelu": ("gpt2", _GPT2 | {"activation_function": "gelu", "n_inner": 40}),
     "llama": ("llama", _LLAMA | {"head_dim": 16}),
@@ -109,14 +171,18 @@ CASES = {
 }
 
 
-def save_model(case, folder, dtype=torch.float32, own_tables=False, **saving):
+def save_model(
+    case, folder, dtype=torch.float32, own_tables=False, vocabulary=VOCABULARY, **saving
+):
     model_type, settings = CASES[case]
     settings = json.loads(json.dumps(settings)) | {"bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCABULARY, **settings)
+    if case in NEWER_CASES:
+        settings["pad_token_id"] = None
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=vocabulary, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
-        is_gain = tensor.dim() == 1 and name.endswith("weight")
+        is_gain = tensor.dim() == 1 and name.endswith("weight") and tensor.any()  # Some start at 0.
         tensor.normal_(float(is_gain), 0.05 if "correction" in name else 0.2)
     model.to(dtype).save_pretrained(folder, **saving)
     if case.endswith("mtp"):

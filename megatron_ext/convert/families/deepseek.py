@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from megatron_ext.convert.families.llama import EXPERTS, gated_mlp, like_llama
-from megatron_ext.convert.families.rules import (
+from megatron_ext.convert.mapping.rules import (
     Rule,
     Values,
     expert_layers,
@@ -100,32 +100,23 @@ _DEPTHS = Rule(
     "num_nextn_predict_layers",
 )
 
-_RULES = (
+MIXTURE = (
     same(
-        q_lora_rank="q_lora_rank",
-        kv_lora_rank="kv_lora_rank",
-        qk_nope_head_dim="qk_head_dim",
-        qk_rope_head_dim="qk_pos_emb_head_dim",
-        v_head_dim="v_head_dim",
         n_routed_experts="num_experts",
         num_experts_per_tok="moe_router_topk",
         moe_intermediate_size="moe_ffn_hidden_size",
         routed_scaling_factor="moe_router_topk_scaling_factor",
     ),
-    only(attention_bias=False, mlp_bias=False, moe_layer_freq=1, rope_interleave=True),
-    _LATENT_HEADS,
     _DENSE_FIRST,
     _SHARED_EXPERTS,
     _DEPTHS,
 )
-_LAYER = {
-    "self_attention.linear_q_proj": "self_attn.q_proj",
-    "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
-    "self_attention.q_layernorm": "self_attn.q_a_layernorm",
-    "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
-    "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
-    "self_attention.kv_layernorm": "self_attn.kv_a_layernorm",
-    "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
+SIGMOID_ROUTER = (
+    _expert_groups(2, with_groups="noaux_tc", without_groups="noaux_tc"),
+    only(scoring_func="sigmoid"),
+    _SIGMOID_SCORES,
+)
+MIXTURE_AND_DEPTHS = {
     **EXPERTS,
     **gated_mlp("mlp.shared_experts", "mlp.shared_experts"),
     # An MTP depth is stored as one more layer, with these beside the usual modules.
@@ -135,6 +126,29 @@ _LAYER = {
     "final_layernorm": "shared_head.norm",
     "embedding.word_embeddings": "embed_tokens",
     "output_layer": "shared_head.head",
+}
+
+_RULES = (
+    same(
+        q_lora_rank="q_lora_rank",
+        kv_lora_rank="kv_lora_rank",
+        qk_nope_head_dim="qk_head_dim",
+        qk_rope_head_dim="qk_pos_emb_head_dim",
+        v_head_dim="v_head_dim",
+    ),
+    only(attention_bias=False, mlp_bias=False, moe_layer_freq=1, rope_interleave=True),
+    _LATENT_HEADS,
+    *MIXTURE,
+)
+_LAYER = {
+    "self_attention.linear_q_proj": "self_attn.q_proj",
+    "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
+    "self_attention.q_layernorm": "self_attn.q_a_layernorm",
+    "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
+    "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
+    "self_attention.kv_layernorm": "self_attn.kv_a_layernorm",
+    "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
+    **MIXTURE_AND_DEPTHS,
 }
 
 DEEPSEEK_V2 = like_llama(
@@ -147,12 +161,4 @@ DEEPSEEK_V2 = like_llama(
     inner=_LAYER,
 )
 
-DEEPSEEK_V3 = like_llama(
-    "deepseek_v3",
-    "DeepseekV3",
-    *_RULES,
-    _expert_groups(2, with_groups="noaux_tc", without_groups="noaux_tc"),
-    only(scoring_func="sigmoid"),
-    _SIGMOID_SCORES,
-    inner=_LAYER,
-)
+DEEPSEEK_V3 = like_llama("deepseek_v3", "DeepseekV3", *_RULES, *SIGMOID_ROUTER, inner=_LAYER)

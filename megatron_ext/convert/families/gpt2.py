@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_ext.convert.families.family import Family
-from megatron_ext.convert.families.rules import Rule, Values, only, opposite, refusal, same
+from megatron_ext.convert.mapping.family import Family
+from megatron_ext.convert.mapping.rules import Rule, Values, only, opposite, refusal, same
 
 
 def _read_gelu(config: Any) -> Values:

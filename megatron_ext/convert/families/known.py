@@ -1,6 +1,19 @@
 """The list of model families that can be imported and exported."""
 
-from megatron_ext.convert.families import deepseek, gpt2, llama, mistral, qwen
+from megatron_ext.convert.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt2,
+    gpt_oss,
+    llama,
+    mistral,
+    olmo,
+    phi,
+    qwen,
+    qwen_next,
+    smollm,
+)
 
 # A model that several of them can express is exported as the first.
 _ALL = (
@@ -13,5 +26,16 @@ _ALL = (
     qwen.QWEN3_MOE,
     deepseek.DEEPSEEK_V2,
     deepseek.DEEPSEEK_V3,
+    gpt_oss.GPT_OSS,
+    glm.GLM4_MOE,
+    gemma.GEMMA3,
+    qwen_next.QWEN3_5,
+    qwen_next.QWEN3_NEXT,
+    qwen_next.QWEN3_5_MOE,
+    smollm.SMOLLM3,
+    phi.PHI3,
+    olmo.OLMO2,
+    olmo.OLMOE,
+    qwen.QWEN2_MOE,
 )
 FAMILIES = {family.model_type: family for family in _ALL}

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from megatron_ext.convert.families import rules
-from megatron_ext.convert.families.family import Family
-from megatron_ext.convert.families.rope import ROPE
-from megatron_ext.convert.families.rules import Rule, Values, implies, only, opposite, refusal, same
+from megatron_ext.convert.mapping import rules
+from megatron_ext.convert.mapping.family import Family
+from megatron_ext.convert.mapping.rope import ROPE
+from megatron_ext.convert.mapping.rules import Rule, Values, implies, only, opposite, refusal, same
 
 
 def gated_mlp(ours: str, theirs: str, names: str = "gate_proj up_proj down_proj") -> dict[str, str]:
@@ -14,18 +14,20 @@ def gated_mlp(ours: str, theirs: str, names: str = "gate_proj up_proj down_proj"
     return {f"{ours}.linear_fc1": f"{gate} {up}", f"{ours}.linear_fc2": down}
 
 
+MLP_WIDTH = same(intermediate_size="ffn_hidden_size")
+SILU = only(hidden_act="silu")
 _RULES = (
     same(
         num_hidden_layers="num_layers",
         hidden_size="hidden_size",
-        intermediate_size="ffn_hidden_size",
         num_attention_heads="num_attention_heads",
         max_position_embeddings="max_position_embeddings",
         rms_norm_eps="layernorm_epsilon",
         attention_dropout="attention_dropout",
     ),
     opposite("tie_word_embeddings", "untie_embeddings_and_output_weights"),
-    only(hidden_act="silu"),
+    MLP_WIDTH,
+    SILU,
     implies(swiglu=True, normalization="RMSNorm", add_bias_linear=False, hidden_dropout=0.0),
     ROPE,
 )
@@ -43,17 +45,26 @@ EXPERTS = {"mlp.router": "mlp.gate", **gated_mlp("mlp.experts.{}", "mlp.experts.
 
 
 def like_llama(
-    model_type: str, name: str, *more: Rule, inner: dict[str, str] | None = None
+    model_type: str,
+    name: str,
+    *more: Rule,
+    without: tuple[Rule, ...] = (),
+    inner: dict[str, str] | None = None,
+    **fields: Any,
 ) -> Family:
-    """A family with Llama's rules and names, and `more` rules and `inner` names of its own."""
+    """A family with Llama's rules and names, and `more` rules and `inner` names of its own.
+
+    A later rule wins over an earlier one.
+    """
     return Family(
         model_type,
         f"{name}ForCausalLM",
-        (*_RULES, *more),
+        (*(rule for rule in _RULES if rule not in without), *more),
         base="model.",
         layers="layers",
         outer={"embedding.word_embeddings": "embed_tokens", "decoder.final_layernorm": "norm"},
         inner=_LAYER | (inner or {}),
+        **fields,
     )
 
 
@@ -64,10 +75,10 @@ def _read_biases(config: Any) -> Values:
     return {"add_bias_linear": config.mlp_bias}
 
 
-_BIASES = Rule(
+BIASES = Rule(
     _read_biases,
     lambda model: dict.fromkeys(("attention_bias", "mlp_bias"), model.add_bias_linear),
     "attention_bias mlp_bias",
 )
 
-LLAMA = like_llama("llama", "Llama", rules.HEADS, _BIASES)
+LLAMA = like_llama("llama", "Llama", rules.HEADS, BIASES)

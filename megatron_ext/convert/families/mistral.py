@@ -1,8 +1,8 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
 
-from megatron_ext.convert.families import rules
 from megatron_ext.convert.families.llama import gated_mlp, like_llama
-from megatron_ext.convert.families.rules import only, same
+from megatron_ext.convert.mapping import rules
+from megatron_ext.convert.mapping.rules import only, same
 
 MISTRAL = like_llama("mistral", "Mistral", rules.HEADS, rules.WINDOW)
 

@@ -6,9 +6,9 @@ Their sliding window has a switch, and in the dense models it applies to some la
 from argparse import Namespace
 from typing import Any
 
-from megatron_ext.convert.families import rules
-from megatron_ext.convert.families.llama import EXPERTS, like_llama
-from megatron_ext.convert.families.rules import Rule, Values, implies, only, opposite, same
+from megatron_ext.convert.families.llama import EXPERTS, gated_mlp, like_llama
+from megatron_ext.convert.mapping import rules
+from megatron_ext.convert.mapping.rules import Rule, Values, implies, only, opposite, same
 
 _SWITCHED_WINDOW = Rule(
     rules.WINDOW.read,
@@ -17,23 +17,14 @@ _SWITCHED_WINDOW = Rule(
 )
 
 
-def _read_layer_windows(config: Any) -> Values:
-    slides = [int(kind == "sliding_attention") for kind in config.layer_types]
-    if not any(slides):
-        return {}
-    return rules.WINDOW.read(config) | {"window_attn_skip_freq": slides}
-
-
 def _write_layer_windows(model: Namespace) -> Values:
-    slides = model.window_attn_skip_freq or [bool(model.window_size)] * model.num_layers
-    return _SWITCHED_WINDOW.write(model) | {
-        "max_window_layers": slides.index(1) if any(slides) else model.num_layers,
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
-    }
+    values = _SWITCHED_WINDOW.write(model) | rules.LAYER_WINDOWS.write(model)
+    kinds = [*values["layer_types"], "sliding_attention"]
+    return values | {"max_window_layers": kinds.index("sliding_attention")}
 
 
 _LAYER_WINDOWS = Rule(
-    _read_layer_windows, _write_layer_windows, f"{_SWITCHED_WINDOW.keys} layer_types"
+    rules.LAYER_WINDOWS.read, _write_layer_windows, f"{_SWITCHED_WINDOW.keys} layer_types"
 )
 
 
@@ -53,20 +44,37 @@ def _write_sparse_layers(model: Namespace) -> Values:
 _SPARSE_LAYERS = Rule(
     _read_sparse_layers, _write_sparse_layers, "decoder_sparse_step mlp_only_layers"
 )
-_QWEN3_ATTENTION = (rules.HEADS, only(attention_bias=False), implies(qk_layernorm=True))
+QWEN3_ATTENTION = (rules.HEADS, only(attention_bias=False), implies(qk_layernorm=True))
+ROUTED = (
+    rules.ROUTER,
+    same(num_experts="num_experts", moe_intermediate_size="moe_ffn_hidden_size"),
+)
+SPARSE = (*ROUTED, _SPARSE_LAYERS, opposite("norm_topk_prob", "moe_router_pre_softmax"))
+SHARED_EXPERT = (
+    same(shared_expert_intermediate_size="moe_shared_expert_intermediate_size"),
+    implies(moe_shared_expert_gate=True),
+)
+WITH_SHARED_EXPERT = {
+    **EXPERTS,
+    **gated_mlp("mlp.shared_experts", "mlp.shared_expert"),
+    "mlp.shared_experts": "mlp.shared_expert_gate",
+}
 
 QWEN2 = like_llama("qwen2", "Qwen2", rules.HEADS, _LAYER_WINDOWS, implies(add_qkv_bias=True))
 
-QWEN3 = like_llama("qwen3", "Qwen3", *_QWEN3_ATTENTION, _LAYER_WINDOWS)
+QWEN2_MOE = like_llama(
+    "qwen2_moe",
+    "Qwen2Moe",
+    rules.HEADS,
+    same(qkv_bias="add_qkv_bias"),
+    _LAYER_WINDOWS,
+    *SPARSE,
+    *SHARED_EXPERT,
+    inner=WITH_SHARED_EXPERT,
+)
+
+QWEN3 = like_llama("qwen3", "Qwen3", *QWEN3_ATTENTION, _LAYER_WINDOWS)
 
 QWEN3_MOE = like_llama(
-    "qwen3_moe",
-    "Qwen3Moe",
-    *_QWEN3_ATTENTION,
-    _SWITCHED_WINDOW,
-    _SPARSE_LAYERS,
-    rules.ROUTER,
-    same(num_experts="num_experts", moe_intermediate_size="moe_ffn_hidden_size"),
-    opposite("norm_topk_prob", "moe_router_pre_softmax"),
-    inner=EXPERTS,
+    "qwen3_moe", "Qwen3Moe", *QWEN3_ATTENTION, _SWITCHED_WINDOW, *SPARSE, inner=EXPERTS
 )

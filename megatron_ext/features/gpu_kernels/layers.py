@@ -182,6 +182,7 @@ class CompiledLayers(Upgrade):
         return (
             isinstance(module.self_attention.core_attention, FusedAttention)  # Not a script's own.
             and not isinstance(module.mlp, IdentityOp)  # A hybrid model's layer is half of one.
+            and not isinstance(module.mlp_bda, nn.Module)  # It would do more than add.
             and config.tensor_model_parallel_size == 1
             and config.params_dtype != torch.float32
             and config.cuda_graph_impl == "none"

@@ -7,7 +7,7 @@ from megatron_ext.arguments.command import Command
 from megatron_ext.checkpoints import architecture
 from megatron_ext.checkpoints.checkpoint import Checkpoint
 from megatron_ext.convert import tokenizer_files
-from megatron_ext.convert.hf_config import load_json, read_config
+from megatron_ext.convert.hf_config import load_config, read_config
 from megatron_ext.convert.hf_files import fetch
 from megatron_ext.convert.importing import fill_in_run_arguments, import_model
 from megatron_ext.convert.options import ImportOptions
@@ -29,7 +29,7 @@ class Source:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         self.files = small_files(name, revision)
-        self.config = load_json(self.files / "config.json")
+        self.config = load_config(self.files)
         self.values = read_config(self.config)
         is_local = Path(name).is_dir()
         self.commit = None if is_local else self.files.name

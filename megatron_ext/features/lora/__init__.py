@@ -63,9 +63,9 @@ class LoRAOptions(Options):
 
 
 _UNSUPPORTED = f"""
-    {FSDP} retro_add_retriever freeze_all_layers freeze_base_model_for_mtp attention_output_gate
+    {FSDP} retro_add_retriever freeze_all_layers freeze_base_model_for_mtp
     use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp fp8_param_gather
-    experimental_attention_variant moe_use_upcycling ckpt_format non_persistent_ckpt_type
+    moe_use_upcycling ckpt_format non_persistent_ckpt_type
 """
 _USUAL_RANK = 8
 

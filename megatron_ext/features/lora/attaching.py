@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
@@ -40,6 +41,8 @@ def merge_adapters(gpt: Any) -> None:
 
 def _require_known_attention(attention: Any, targets: list[str]) -> None:
     """A --spec can have linears of other names, which would silently go without adapters."""
+    if hasattr(attention, "in_proj") or isinstance(attention, IdentityOp):
+        return  # Other layers have the attention.
     has_inputs = hasattr(attention, "linear_qkv") or hasattr(attention, "linear_kv_down_proj")
     lacking = [] if has_inputs else ["q", "k", "v"]
     if not hasattr(attention, "linear_proj"):
@@ -50,6 +53,8 @@ def _require_known_attention(attention: Any, targets: list[str]) -> None:
 
 def _parts(config: Any) -> Parts:
     queries_per_group = config.num_attention_heads // config.num_query_groups
+    if config.attention_output_gate:  # The gates count as queries, as they do in transformers.
+        queries_per_group *= 2
     return linear_parts(config.gated_linear_unit, queries_per_group)
 
 

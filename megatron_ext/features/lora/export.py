@@ -10,6 +10,7 @@ from megatron_ext.convert.rounding import narrowed
 from megatron_ext.convert.torch_dist import CheckpointReader, Weights
 from megatron_ext.features.lora.adapters import fused_rows
 from megatron_ext.features.lora.targets import TABLES, is_adapter_weight, linear_parts
+from megatron_ext.toolkit.variants import has_gated_mlp
 
 
 class Merged:
@@ -25,7 +26,8 @@ class Merged:
         self.rank = model.lora_rank
         self.alpha = model.lora_alpha
         self.groups = model.num_query_groups
-        self.parts = linear_parts(model.swiglu, model.num_attention_heads // self.groups)
+        queries = model.num_attention_heads * (2 if model.attention_output_gate else 1)
+        self.parts = linear_parts(has_gated_mlp(model), queries // self.groups)
         self.dtype = adapters[next(filter(is_adapter_weight, adapters.shapes))].dtype
 
     def pairs(self, key: str) -> dict[str, tuple[Tensor, Tensor] | None]:

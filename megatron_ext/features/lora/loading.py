@@ -15,6 +15,7 @@ from megatron_ext.features.lora.adapters import Adapter
 from megatron_ext.features.lora.peft_adapter import PeftAdapter
 from megatron_ext.features.lora.peft_config import CONFIG
 from megatron_ext.features.lora.targets import TABLES, TARGETS, Place, linear_parts
+from megatron_ext.toolkit.variants import has_gated_mlp
 
 _LINEAR = re.compile(r"decoder\.layers\.(\d+)\.\w+\.(?:(.+)\.)?linear_(\w+)")
 
@@ -48,7 +49,7 @@ def set_flags(command: Command, adapter: PeftAdapter) -> None:
 def _shapes(args: Namespace) -> dict[Place, tuple[int, int | None]]:
     """The rows and columns of each part that gets an adapter in this run."""
     model = normalized(args)
-    parts = linear_parts(model.swiglu, 1)
+    parts = linear_parts(has_gated_mlp(model), 1)
     shapes = {}
     for module in modules(model, 1):
         if linear := _LINEAR.fullmatch(module.name):
@@ -60,7 +61,7 @@ def _shapes(args: Namespace) -> dict[Place, tuple[int, int | None]]:
 
 
 def _rank_at(place: Place, args: Namespace) -> int:
-    is_doubled = place.is_routed and place.part != "fc2" and args.swiglu
+    is_doubled = place.is_routed and place.part != "fc2" and has_gated_mlp(args)
     return args.lora_rank * (2 if is_doubled else 1)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.rules.support import has_delta_net
 
 DEFAULT_TARGETS = ("q", "k", "v", "o", "fc1", "fc2")
 TARGETS = (*DEFAULT_TARGETS, "experts", "shared_experts")
@@ -74,6 +75,8 @@ def target_problems(command: Command) -> Iterator[str]:
     args = command.args
     targets = set(args.lora_targets)
     flag = command.spell("lora_targets")
+    if not has_delta_net(args):
+        yield from command.refusing("experimental_attention_variant", "LoRA")
     if targets & {"q", "k", "v"}:
         yield from _attention_problems(command, targets)
     if targets <= {"fc1", "fc2"} and not _has_dense_layers(args):
@@ -109,6 +112,8 @@ def _attention_problems(command: Command, targets: set[str]) -> Iterator[str]:
 
 
 def target_notices(args: Namespace) -> Iterator[str]:
+    if has_delta_net(args):
+        yield "the gated delta layers get no adapters: q, k, v and o are those of attention."
     if not args.num_experts:
         return
     targets = set(args.lora_targets)

@@ -5,7 +5,6 @@ The model learns to live without outliers, and `quantize` takes the bounds as it
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import re
@@ -24,8 +23,8 @@ from megatron_ext.errors import UsageError
 from megatron_ext.feature import Feature, ModelHook
 from megatron_ext.features.quantization.linears import KINDS, Linear, kind_of, linears_of
 from megatron_ext.models.builder import GPTConfig
-from megatron_ext.rules.support import FUSED_WITH_TE_NORMS, NOT_IN_TORCH_LAYERS
 from megatron_ext.toolkit.adapters import freezes_base
+from megatron_ext.toolkit.variants import NOT_WITH_SEPARATE_NORMS, with_separate_norms
 
 if TYPE_CHECKING:
     from megatron_ext.convert.exporting import Export
@@ -119,8 +118,9 @@ class Clamps(Feature):
         command, args = self.command, self.args
         yield from command.refusing(_UNSUPPORTED, "a clamp")
         if self._splits_norms:
-            dests = f"{NOT_IN_TORCH_LAYERS} {FUSED_WITH_TE_NORMS}"
-            yield from command.refusing(dests, "a clamp on the input of qkv or fc1")
+            yield from command.refusing(
+                NOT_WITH_SEPARATE_NORMS, "a clamp on the input of qkv or fc1"
+            )
         if args.num_experts and "fc2" in bounds_of(args, "input"):
             yield from command.refusing(_NOT_WITH_EXPERTS_FC2, "--clamp-fc2-input with experts")
         for kind in bounds_of(args, "weight"):
@@ -136,8 +136,7 @@ class Clamps(Feature):
     def model_config(self, config: GPTConfig) -> GPTConfig:
         if not self._splits_norms or not isinstance(config, GPTConfig):
             return config
-        kernels = dataclasses.replace(config.kernels, separate_norms=True)
-        return type(config).extending(config, kernels=kernels, drops_query_norm=False)
+        return with_separate_norms(config)
 
     def model_hooks(self) -> list[ModelHook]:
         return [self._attach]

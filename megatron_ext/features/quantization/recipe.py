@@ -13,6 +13,7 @@ from megatron_ext.errors import UsageError
 from megatron_ext.features.quantization.clamps import bounds_of
 from megatron_ext.features.quantization.linears import KINDS, kind_of
 from megatron_ext.features.quantization.options import SchemeOptions
+from megatron_ext.toolkit.variants import variants_of
 
 # The type of the numbers, the weights' bits, and whether inputs are quantized too.
 _SCHEMES: dict[str | None, tuple[Any, int, bool]] = {
@@ -46,6 +47,9 @@ class Recipe:
                 f"this model exports as {exporter.family.model_type}, whose layers are Conv1D "
                 "modules. vLLM and transformers quantize only Linear ones."
             )
+        variants = variants_of(exporter.export.model)
+        if variants or exporter.family.packings:
+            raise UsageError(f"quantize does not know the layers of {exporter.family.model_type}.")
         kinds = _chosen(options, exporter)
         widths = {link.module.columns or 0 for link in exporter.plan if link.module.name in kinds}
         bounds = bounds_of(exporter.export.model, "input")

@@ -12,14 +12,17 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerLayer
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
 
 from megatron_ext.inference.decoding.layer import decoding_forward
 from megatron_ext.inference.decoding.products import PackedLinear
 from megatron_ext.inference.decoding.slots import Slots
+from megatron_ext.inference.decoding.states import CachedRecurrent
 from megatron_ext.kernels.attention import FusedAttention
 from megatron_ext.kernels.causal import Scoring, causal_attention
 from megatron_ext.kernels.sdpa import sdpa, without_cudnn
+from megatron_ext.models.recurrent import Recurrent
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Cache:
     """Lowering it forgets the later tokens."""
     layers: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
     """Keys and values, as `[batch, heads, capacity, channels]`."""
+    states: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
+    """Those of recurrent layers, as `[batch, ...]`. They cannot forget."""
 
     def extended(self, layer: nn.Module, *new: Tensor) -> list[Tensor]:
         if layer not in self.layers:
@@ -46,6 +51,8 @@ class Cache:
         for layer, pair in self.layers.items():
             held = (stored[:, :, : self.length] for stored in pair)
             copy.extended(layer, *(tensor.repeat_interleave(times, dim=0) for tensor in held))
+        for layer, state in self.states.items():
+            copy.states[layer] = [part.repeat_interleave(times, dim=0) for part in state]
         copy.length = self.length
         if self.padding is not None:
             copy.padding = self.padding.repeat_interleave(times)
@@ -56,6 +63,8 @@ class Cache:
         moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
         for stored in (tensor for pair in self.layers.values() for tensor in pair):
             stored[moved, :, : self.length] = stored[parents[moved], :, : self.length]
+        for layer, state in self.states.items():
+            self.states[layer] = [part[parents] for part in state]
 
 
 class Stepper:
@@ -100,6 +109,13 @@ def can_be_cached(attention: Any) -> bool:
     if type(attention).__name__ == "TEDotProductAttention":
         return not (attention.config.fp8 or attention.config.fp4)
     return isinstance(attention, FusedAttention)
+
+
+def has_cache(layer: Any) -> bool:
+    """Whether all that it needs of earlier tokens can be kept. Some of a hybrid's need nothing."""
+    mixer = layer.mixer if hasattr(layer, "mixer") else layer.self_attention
+    core = getattr(mixer, "core_attention", None)
+    return isinstance(mixer, Recurrent | IdentityOp) or can_be_cached(core)
 
 
 def _scoring(attention: Any) -> Scoring:
@@ -174,7 +190,12 @@ def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]
     """
     device = next(gpt.parameters()).device
     stepper = Stepper(device)
-    cached = {type(each): _CachedAttention for each in gpt.modules() if can_be_cached(each)}
+    cached: dict[type, type] = {}
+    for module in gpt.modules():
+        if isinstance(module, Recurrent):
+            cached[type(module)] = CachedRecurrent
+        elif can_be_cached(module):
+            cached[type(module)] = _CachedAttention
     stand_ins = {**cached, **stand_ins}
     with ExitStack() as undo, without_cudnn(device):
         # Latent attention's fused RoPE takes the new tokens to be a text's first.
@@ -198,4 +219,4 @@ def stepping(gpt: Any, stand_ins: Mapping[type, type] = {}) -> Iterator[Stepper]
 
 def _is_cached(layer: TransformerLayer) -> bool:
     """An encoder's layers are not: their attention is not causal."""
-    return isinstance(layer.self_attention.core_attention, _CachedAttention)
+    return isinstance(getattr(layer.self_attention, "core_attention", None), _CachedAttention)

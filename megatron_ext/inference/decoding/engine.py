@@ -154,6 +154,7 @@ class _Together:
         self.stepper = stepper
         self.slots = Slots(size, model.device)
         self.free = self.slots.free
+        self.can_share = not model.is_recurrent
 
     def last_hidden(self, running: list[Row], arrivals: list[Request]) -> Tensor:
         """`[rows, hidden size]`, for the running rows and then those of the arrivals."""
@@ -164,7 +165,7 @@ class _Together:
         for request in arrivals:
             prompt = request.prompt
             # A system message is computed once. The last token always is, for its logits.
-            shared = common_length(before, prompt[:-1])
+            shared = common_length(before, prompt[:-1]) if self.can_share else 0
             if shared < _LEAST_SHARED * len(prompt) or request.scores_prompt:
                 shared = 0
             spans.append(slice(len(tokens), len(tokens) + len(prompt) - shared))

@@ -143,7 +143,10 @@ def _attention(module: Any, linear: Linear) -> Callable[[Tensor, Tensor | None],
 
 def decoding_forward(layer: TransformerLayer, linear: Linear) -> Callable[..., tuple[Tensor, Any]]:
     """What replaces `layer.forward` while decoding. Its core attention must take no mask."""
-    if layer.config.fp32_residual_connection or not isinstance(layer.cross_attention, IdentityOp):
+    # A module in that place does more than add, or is a hybrid model's missing half.
+    only_adds = not isinstance(layer.mlp_bda, torch.nn.Module)
+    has_two_branches = only_adds and isinstance(layer.cross_attention, IdentityOp)
+    if layer.config.fp32_residual_connection or not has_two_branches:
         return layer.forward
     first_norm = _norm(layer.input_layernorm)
     second_norm = _norm(layer.pre_mlp_layernorm)

@@ -7,6 +7,7 @@ for them all. Lengths are kept on the host, so nothing here waits for the device
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,25 +43,27 @@ class Slots:
         """The tokens in each slot that is taken."""
         self.layers: dict[nn.Module, list[Tensor]] = {}
         """Keys and values, as `[slot, heads, capacity, channels]`."""
+        self.states: dict[nn.Module, list[Tensor]] = {}
+        """Those of recurrent layers, as `[slot, ...]`."""
         self.capacity = 0
         self.cleared = 0
         """Taken slots are finite up to here. A stray NaN past a row's end would defeat the mask."""
 
     def begin_step(self, arrivals: Sequence[Arrival]) -> list[int]:
         """Add a token to each row, then the arrivals. Gives each row's last token's index."""
-        self._running = len(self.lengths)
-        self._arrivals = arrivals
+        self.running = len(self.lengths)
+        self.arrivals = arrivals
         self._ends = list(self.lengths)
         self._masks: dict[int | None, tuple[slice, Tensor]] = {}
         positions = list(self.lengths)
-        last_places = list(range(self._running))
+        last_places = list(range(self.running))
         self.lengths = [length + 1 for length in self.lengths]
         for arrival in arrivals:
             positions += range(arrival.shared, arrival.length)
             last_places += [len(positions) - 1] * arrival.rows
             self.lengths += [arrival.length] * arrival.rows
         self.positions = devices.send(torch.tensor(positions), self.device)
-        self._running_slots = torch.arange(self._running, device=self.device)
+        self._running_slots = torch.arange(self.running, device=self.device)
         self._reserve(max((arrival.most for arrival in arrivals), default=0))
         self._clear(max(self.lengths))
         return last_places
@@ -75,6 +78,8 @@ class Slots:
         for pair in self.layers.values():
             for stored in pair:
                 stored[slot, :, :length] = stored[last, :, :length]
+        for stored in itertools.chain.from_iterable(self.states.values()):
+            stored[slot] = stored[last]
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
@@ -84,13 +89,13 @@ class Slots:
             self.layers[layer] = [self._allocate(key), self._allocate(value)]
         keys, values = self.layers[layer]
         outputs = []
-        slot = start = self._running
-        if self._running:
+        slot = start = self.running
+        if self.running:
             places = self._running_slots, slice(None), self.positions[:start]
             keys[places] = key[:start]
             values[places] = value[:start]
             outputs.append(self._attend_running(query[:start], keys, values, scoring))
-        for arrival in self._arrivals:
+        for arrival in self.arrivals:
             part = slice(start, start + arrival.length - arrival.shared)
             own_keys = self._store(keys, slot, arrival, key[part])
             own_values = self._store(values, slot, arrival, value[part])
@@ -135,7 +140,7 @@ class Slots:
             first = max(0, min(self._ends) - reach) // _ALIGNMENT * _ALIGNMENT
             end = _aligned(max(self._ends) + 1)
             places = torch.arange(first, end, device=self.device)
-            distance = self.positions[: self._running, None, None, None] - places
+            distance = self.positions[: self.running, None, None, None] - places
             is_hidden = (distance < 0) | (distance > reach)
             mask = torch.zeros_like(distance, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
             self._masks[window] = slice(first, end), mask
@@ -148,7 +153,7 @@ class Slots:
         if length <= self.capacity:
             return
         self.capacity = _aligned(length)
-        held = slice(self._running), slice(None), slice(self.cleared)
+        held = slice(self.running), slice(None), slice(self.cleared)
         for pair in self.layers.values():
             for index, old in enumerate(pair):
                 pair[index] = self._allocate(old)
@@ -160,7 +165,7 @@ class Slots:
             return
         for pair in self.layers.values():
             for stored in pair:
-                stored[: self._running, :, self.cleared : _aligned(length)] = 0
+                stored[: self.running, :, self.cleared : _aligned(length)] = 0
         self.cleared = _aligned(length)
 
 

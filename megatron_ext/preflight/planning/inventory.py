@@ -9,6 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt.experimental_attention_variant_module_specs import (
+    get_linear_attention_pattern,
+)
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from megatron_ext.arguments.command import Command
@@ -84,10 +87,14 @@ def take_inventory(command: Command, rows: int) -> Inventory:
     kinds = list(range(transformer.num_layers))
     if transformer.num_moe_experts and type(model) is GPTConfig:
         # One layer of each kind stands for all, which can have thousands of experts.
-        is_sparse = [has_experts(transformer, layer) for layer in kinds]
-        built = list(reversed(dict.fromkeys(reversed(is_sparse))))  # MTP copies the last.
-        kinds = [built.index(each) for each in is_sparse]
-        transformer.num_layers, transformer.moe_layer_freq = len(built), list(map(int, built))
+        recurs = get_linear_attention_pattern(transformer)
+        traits = [(int(has_experts(transformer, layer)), recurs[layer]) for layer in kinds]
+        built = list(reversed(dict.fromkeys(reversed(traits))))  # MTP copies the last.
+        kinds = [built.index(each) for each in traits]
+        transformer.num_layers = len(built)
+        transformer.moe_layer_freq, transformer.linear_attention_freq = map(
+            list, zip(*built, strict=True)
+        )
 
     parts: dict[str, list[Weight]] = defaultdict(list)
     for name, parameter in _build(model, single.args).named_parameters():

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from megatron_ext.convert.families.rules import Rule
+from megatron_ext.convert.mapping.packing import Packing
+from megatron_ext.convert.mapping.rules import Rule
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,6 @@ class Family:
     """
     transposed: bool = False
     """Whether its linears are `Conv1D`s, which store their weights transposed."""
+    packings: tuple[Packing, ...] = ()
+    left_out: str = ""
+    """The prefix of tensors that transformers does not load either."""

@@ -59,6 +59,11 @@ def implies(**arguments: Any) -> Rule:
     return Rule(lambda _: arguments, lambda _: {})
 
 
+def moot(keys: str) -> Rule:
+    """A rule for keys that other keys override, or that have no say in the logits."""
+    return Rule(lambda _: {}, lambda _: {}, keys)
+
+
 def opposite(key: str, dest: str) -> Rule:
     """A rule for a switch that Megatron names the other way round."""
     return Rule(
@@ -98,6 +103,22 @@ def _write_window(model: Namespace) -> Values:
 
 
 WINDOW = Rule(_read_window, _write_window, "sliding_window")
+
+
+def _read_layer_windows(config: Any) -> Values:
+    slides = [int(kind == "sliding_attention") for kind in config.layer_types]
+    if not any(slides):
+        return {}
+    return WINDOW.read(config) | {"window_attn_skip_freq": slides}
+
+
+def _write_layer_windows(model: Namespace) -> Values:
+    slides = model.window_attn_skip_freq or [bool(model.window_size)] * model.num_layers
+    kinds = ["sliding_attention" if each else "full_attention" for each in slides]
+    return WINDOW.write(model) | {"layer_types": kinds}
+
+
+LAYER_WINDOWS = Rule(_read_layer_windows, _write_layer_windows, "sliding_window layer_types")
 
 ROUTER = same(num_experts_per_tok="moe_router_topk", router_aux_loss_coef="moe_aux_loss_coeff")
 

@@ -7,7 +7,7 @@ it cannot follow is refused, since the model would load and give other logits.
 from argparse import Namespace
 from typing import Any
 
-from megatron_ext.convert.families.rules import Rule, Values, refusal
+from megatron_ext.convert.mapping.rules import Rule, Values, refusal
 from megatron_ext.errors import UsageError
 
 # Constants in Megatron's code.
@@ -16,7 +16,8 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-_LATENT_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_LATENT_YARN = {"beta_slow": 1, "truncate": True}
+_BETA_FAST = 32.0
 
 _YARN_DESTS = {
     "original_max_position_embeddings": "yarn_original_max_position_embeddings",
@@ -26,12 +27,11 @@ _YARN_DESTS = {
 }
 
 
-def _read(config: Any) -> Values:
+def read_rope(parameters: Values, latent: bool = False) -> Values:
     # Each setting is popped once it is used. The rest must equal Megatron's constants.
-    unread = {key: value for key, value in config.rope_parameters.items() if value is not None}
+    unread = {key: value for key, value in parameters.items() if value is not None}
     unread.pop("type", None)  # The older name of rope_type.
     kind = unread.pop("rope_type")
-    latent = hasattr(config, "kv_lora_rank")
     values = {"position_embedding_type": "rope", "rotary_base": _pop_integer(unread, "rope_theta")}
     constants: Values = {"partial_rotary_factor": 1}
     if kind == "default":
@@ -41,6 +41,8 @@ def _read(config: Any) -> Values:
         length = unread.pop("original_max_position_embeddings")
         values |= _pop_yarn(unread, latent) | {"original_max_position_embeddings": length}
         values["rope_type"] = "yarn"
+        if (beta := unread.pop("beta_fast", _BETA_FAST)) != _BETA_FAST:
+            values["latent_yarn_beta_fast"] = float(beta)
         constants |= _LATENT_YARN
     elif kind == "yarn":
         values |= _pop_yarn(unread, latent) | {"position_embedding_type": "yarn"}
@@ -94,7 +96,7 @@ def _scaling(model: Namespace) -> Values | None:
         yarn |= {"mscale": float(model.mscale), "mscale_all_dim": float(model.mscale_all_dim)}
     if model.multi_latent_attention:
         length = {"original_max_position_embeddings": model.original_max_position_embeddings}
-        betas = {"beta_fast": 32.0, "beta_slow": 1.0}
+        betas = {"beta_fast": model.latent_yarn_beta_fast or _BETA_FAST, "beta_slow": 1.0}
         return yarn | length | betas if model.rope_type == "yarn" else None
     if model.position_embedding_type == "yarn":
         return yarn | {key: getattr(model, dest) for key, dest in _YARN_DESTS.items()}
@@ -107,8 +109,26 @@ def _scaling(model: Namespace) -> Values | None:
 
 
 ROPE = Rule(
-    _read,
+    lambda config: read_rope(config.rope_parameters, hasattr(config, "kv_lora_rank")),
     # Every release of transformers reads these. Before 5, rope_parameters is ignored in silence.
     lambda model: {"rope_theta": float(model.rotary_base), "rope_scaling": _scaling(model)},
     "rope_parameters rope_theta rope_scaling partial_rotary_factor",
 )
+
+
+def _read_partial(config: Any) -> Values:
+    # Multimodal RoPE gives a text's token the same position on each of its axes.
+    parameters = {key: value for key, value in config.rope_parameters.items() if "mrope" not in key}
+    share = parameters.pop("partial_rotary_factor", None) or 1.0
+    values = read_rope(parameters)
+    if not 0 < share <= 1 or (share != 1 and values["position_embedding_type"] == "yarn"):
+        raise refusal("partial_rotary_factor", share, "Megatron's YaRN turns whole heads")
+    return values | {"rotary_percent": float(share)}
+
+
+PARTIAL_ROPE = Rule(
+    _read_partial,
+    lambda model: ROPE.write(model) | {"partial_rotary_factor": model.rotary_percent},
+    ROPE.keys,
+)
+"""For the families that can turn only the first channels of each head."""
