@@ -18,7 +18,7 @@ from megatron_ext.arguments.parser import build_parser
 from megatron_ext.feature import registered_features
 from megatron_ext.preflight import toy
 from megatron_ext.rules import hardware, layout, support, values
-from megatron_ext.toolkit.variants import VariantOptions
+from megatron_ext.rules.variants import VariantOptions
 from tests.harness.checking import judged
 from tests.harness.processes import ROOT
 from tests.harness.runs import TINY, train
@@ -29,6 +29,10 @@ PACKAGE = Path(megatron_ext.__file__).parent
 def own_dests():
     groups = {group for feature in registered_features() for group in feature.option_groups()}
     return [dest for group in groups for dest in group.facts()]
+
+
+def is_for_conversion(path):
+    return "convert" in path.parts or path.name == "variants.py"
 
 
 def test_no_core_file_names_a_features_flags():
@@ -43,7 +47,10 @@ def test_no_core_file_names_a_features_flags():
         for path in PACKAGE.rglob("*.py")
         if path.relative_to(PACKAGE).parts[0] not in ("features", "ui")  # The form has fields.
         for name in mention.findall(path.read_text())
-        if not (name in VariantOptions.facts() and {"convert", "toolkit"} & set(path.parts))
+        # A conversion describes a family's layers with these. A plain run imports none of that.
+        if not (
+            name.strip("-").replace("-", "_") in VariantOptions.facts() and is_for_conversion(path)
+        )
     ]
     assert len(patterns) > 100 and found == []
 

@@ -27,7 +27,7 @@ from megatron_ext.compat.storages import on_the_host
 from megatron_ext.convert.fsdp import FSDPWeights, read_args
 from megatron_ext.convert.hf_config import family_of, load_json, write_config
 from megatron_ext.convert.hf_files import write_json, write_safetensors
-from megatron_ext.convert.modules import latent_epsilon_caveats
+from megatron_ext.convert.modules import final_norm, latent_epsilon_caveats
 from megatron_ext.convert.options import ExportOptions, conversion_parser, read_conversion_command
 from megatron_ext.convert.origin import BUFFERS, Origin
 from megatron_ext.convert.rounding import narrowed
@@ -171,7 +171,7 @@ class Exporter:
 
     @cached_property
     def _own_dtype(self) -> torch.dtype:
-        return self.export.weights["decoder.final_layernorm.weight"].dtype
+        return self.export.weights[f"{final_norm(self.export.model)}.weight"].dtype
 
     @property
     def dtype(self) -> torch.dtype:

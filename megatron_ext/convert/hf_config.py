@@ -25,7 +25,7 @@ from megatron_ext.convert.mapping.rules import Values
 from megatron_ext.convert.released.formats import is_released_format, text_config
 from megatron_ext.errors import UsageError, collecting
 from megatron_ext.files.text import read_text
-from megatron_ext.toolkit.variants import VariantOptions
+from megatron_ext.rules.variants import MAMBA_SIZES, VariantOptions
 
 _CLASSIFIER = "ForSequenceClassification"
 # Keys that have no say in the logits. An export returns the first group as it came.
@@ -53,19 +53,24 @@ _SIZES = """
     layernorm_epsilon rotary_base kv_channels num_query_groups num_experts moe_router_topk
     moe_ffn_hidden_size kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim vocab_size
     linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
-    linear_num_value_heads
+    linear_num_value_heads mamba_state_dim mamba_head_dim mamba_num_groups mamba_num_heads
 """
 
 
 def load_json(path: Path) -> Values:
     text = read_text(path)
     try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        content = json.loads(text, object_hook=_with_infinities)
+    except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold a JSON object.")
     return content
+
+
+def _with_infinities(fields: Values) -> Values | float:
+    """transformers writes a number that JSON lacks as an object."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def load_config(folder: Path) -> Values:
@@ -206,7 +211,8 @@ def _mismatches(config: Values, model: Namespace) -> list[str]:
         theirs = normalized(with_defaults(read_config(without_ids)))
     except UsageError as error:
         return list(error.problems)
-    variants = {dest: getattr(model, dest) for dest in VariantOptions.facts()}
+    dests = [*VariantOptions.facts(), *(MAMBA_SIZES if model.hybrid_layer_pattern else ())]
+    variants = {dest: getattr(model, dest) for dest in dests}
     return [
         f"{dest} is {value!r} in the checkpoint, and would be {getattr(theirs, dest, None)!r}."
         for dest, value in (facts(model) | variants).items()
@@ -219,6 +225,7 @@ def _distance(family: Family, model: Namespace) -> int:
     traits = {
         "embedding.position_embeddings": model.position_embedding_type == "learned_absolute",
         "mlp.router": model.num_experts,
+        "mixer.in_proj": model.hybrid_layer_pattern,
         "self_attention.kv_layernorm": model.multi_latent_attention,
     }
     names = family.outer | family.inner

@@ -14,6 +14,7 @@ from megatron_ext.models.layers import FUSED_NORM_KEYS
 
 _STACKED_LAYERS = re.compile(r"^decoder\.layers\.(?!\d)")
 _STACKED_EXPERTS = "experts.experts."
+_MAMBA_NORM = "mixer.in_proj.layer_norm_"
 _DELTA_NORM = "self_attention.in_proj.layer_norm_"
 
 
@@ -32,7 +33,7 @@ def key_template(name: str) -> str:
     """The key of a stored tensor's slices, with {} for each axis on which it is stacked."""
     for ours, stored in FUSED_NORM_KEYS.items():
         name = name.replace(stored, ours)
-    name = name.replace(_DELTA_NORM, "input_layernorm.")
+    name = name.replace(_DELTA_NORM, "input_layernorm.").replace(_MAMBA_NORM, "norm.")
     name = name.replace(".transformer_layer.", ".mtp_model_layer.")
     name = _STACKED_LAYERS.sub("decoder.layers.{}.", name)
     return name.replace(_STACKED_EXPERTS, "experts.{}.")
@@ -50,6 +51,10 @@ def place_of(key: str, args: Namespace) -> Place:
         args.num_experts and (args.moe_layer_freq == 1 or args.moe_layer_freq[layer])
     )
 
+    if args.hybrid_layer_pattern:
+        layers_are_alike = False
+        has_experts = args.hybrid_layer_pattern[layer] == "E"
+        key = key.replace(f"{match[0]}norm.", match[0] + _MAMBA_NORM)
     if args.linear_attention_freq and args.linear_attention_freq[layer]:
         key = key.replace("input_layernorm.", _DELTA_NORM)
     for ours, stored in FUSED_NORM_KEYS.items():

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from megatron_ext.arguments.run_options import mtp_has_own_tables
 from megatron_ext.checkpoints.score_head import has_score_head
-from megatron_ext.toolkit.variants import has_gated_mlp
+from megatron_ext.models.mamba import TAPS
+from megatron_ext.rules.variants import has_gated_mlp
 
 _LATENT_EPSILON = 1e-6
 
@@ -48,9 +49,10 @@ def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
     yield table("embedding.word_embeddings")
     if model.position_embedding_type == "learned_absolute":
         yield Module("embedding.position_embeddings", (model.max_position_embeddings,), hidden)
+    layer = _hybrid_layer if model.hybrid_layer_pattern else _layer
     for index in range(model.num_layers):
-        yield from _layer(model, f"decoder.layers.{index}", index)
-    yield _norm(model, "decoder.final_layernorm", hidden)
+        yield from layer(model, f"decoder.layers.{index}", index)
+    yield _norm(model, final_norm(model), hidden)
     if has_score_head(model):
         yield Module("score", (1,), hidden)
     elif model.untie_embeddings_and_output_weights:
@@ -64,6 +66,10 @@ def modules(model: Namespace, vocabulary: int) -> Iterator[Module]:
         if mtp_has_own_tables(model):
             yield table(f"{depth}.embedding.word_embeddings")
             yield table(f"mtp_heads.{index}")
+
+
+def final_norm(model: Namespace) -> str:
+    return "decoder.final_norm" if model.hybrid_layer_pattern else "decoder.final_layernorm"
 
 
 def _norm(model: Namespace, name: str, size: int) -> Module:
@@ -88,6 +94,42 @@ def _layer(model: Namespace, name: str, index: int) -> Iterator[Module]:
     if model.norm_placement != "before":
         yield _norm(model, f"{name}.self_attn_bda.norm", hidden)
         yield _norm(model, f"{name}.mlp_bda.norm", hidden)
+
+
+def _hybrid_layer(model: Namespace, name: str, index: int) -> Iterator[Module]:
+    symbol = model.hybrid_layer_pattern[index]
+    if symbol == "M":
+        yield _norm(model, f"{name}.norm", model.hidden_size)
+        yield from _mamba(model, f"{name}.mixer")
+    elif symbol == "*":
+        yield _norm(model, f"{name}.input_layernorm", model.hidden_size)
+        yield from _attention(model, f"{name}.self_attention")
+    else:
+        yield _norm(model, f"{name}.pre_mlp_layernorm", model.hidden_size)
+        if symbol == "E":
+            yield from _experts(model, f"{name}.mlp")
+        else:
+            yield from _mlp(model, f"{name}.mlp", model.ffn_hidden_size)
+
+
+def mamba_rows(model: Namespace) -> dict[str, int]:
+    """The parts of Mamba's input linear, which a checkpoint stores one by one."""
+    heads = model.mamba_num_heads
+    inner, state = heads * model.mamba_head_dim, model.mamba_num_groups * model.mamba_state_dim
+    return {"z": inner, "x": inner, "B": state, "C": state, "dt": heads}
+
+
+def _mamba(model: Namespace, name: str) -> Iterator[Module]:
+    rows = mamba_rows(model)
+    for part in rows:
+        yield Module(f"{name}.in_proj", (rows[part],), model.hidden_size, weight=f"weight.{part}")
+    for part in "xBC":
+        weight, bias = f"weight.{part}", f"bias.{part}"
+        yield Module(f"{name}.conv1d", (rows[part],), bias=bias, weight=weight, taps=TAPS)
+    yield Module(name, (rows["dt"],), bias="dt_bias", weight="A_log")
+    yield Module(name, (rows["dt"],), weight="D")
+    yield Module(f"{name}.norm", (rows["x"],))
+    yield Module(f"{name}.out_proj", (model.hidden_size,), rows["x"])
 
 
 def _experts(model: Namespace, name: str) -> Iterator[Module]:

@@ -120,7 +120,7 @@ class CheckpointWriter:
         self._append(metadata.MetadataIndex(place.name, offsets), chunk)
 
         # The loader insists on the FP8 state of any module that Transformer Engine could provide.
-        module = re.sub(r"\.weight\.\w+$", ".weight", place.name).rpartition(".")[0]
+        module = re.sub(r"\.(weight|bias)\.\w+$", ".weight", place.name).rpartition(".")[0]
         self._add_object(f"{module}._extra_state", place, None)
         if module.endswith("self_attention.linear_proj"):
             attention = module.replace("linear_proj", "core_attention")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core.models.gpt.experimental_attention_variant_module_specs import (
     get_linear_attention_pattern,
@@ -15,8 +15,15 @@ from megatron_ext.kernels.backend import TorchBackend
 from megatron_ext.launch.machine import Machine
 from megatron_ext.models.builder import GPTConfig
 from megatron_ext.rules.support import has_delta_net
-from megatron_ext.toolkit.delta_kernels import choose_delta_kernel, delta_kernel_problems
-from megatron_ext.toolkit.variants import NOT_WITH_SEPARATE_NORMS, with_separate_norms
+from megatron_ext.rules.variants import NOT_WITH_SEPARATE_NORMS, with_separate_norms
+from megatron_ext.toolkit.recurrent import (
+    choose_delta_kernel,
+    delta_kernel_problems,
+    shrink_recurrent_layers,
+)
+
+if TYPE_CHECKING:
+    from megatron_ext.preflight.toy import Toy
 
 _UNSUPPORTED = "multi_latent_attention retro_add_retriever cuda_graph_impl"
 
@@ -24,7 +31,6 @@ _UNSUPPORTED = "multi_latent_attention retro_add_retriever cuda_graph_impl"
 class GatedDeltaLayers(Feature):
     name = "gated delta layers"
     switch = "experimental_attention_variant"
-    has_own_activations = True
 
     is_ours = False
 
@@ -51,6 +57,11 @@ class GatedDeltaLayers(Feature):
 
     def model_hooks(self) -> list[ModelHook]:
         return [self._replace_attention] if self.is_ours else []
+
+    def shrink(self, toy: Toy) -> None:
+        shrink_recurrent_layers(toy)
+        toy.changes[self.switch] = "gdn"  # The toy's kernels lack only the other variants.
+        toy.untried.remove(self.command.spell(self.switch))
 
     def _replace_attention(self, model: Any) -> None:
         from megatron_ext.models.delta_net import NORM_KEYS, delta_net_spec

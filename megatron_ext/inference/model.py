@@ -127,13 +127,15 @@ class LanguageModel:
             logits = self.gpt(tokens.to(self.device), positions, None, runtime_gather_output=True)
             return logits.transpose(0, 1)
         embedded, rotary = self.embed(tokens.to(self.device), positions)
-        context = self.retriever(tokens, before) if self.retriever else None
-        return self.gpt.decoder(embedded, None, context=context, rotary_pos_emb=rotary)
+        retrieved = {"context": self.retriever(tokens, before)} if self.retriever else {}
+        return self.gpt.decoder(embedded, None, rotary_pos_emb=rotary, **retrieved)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
         """The first layer's input, and the angles that all layers rotate by."""
-        embedded, rotary, *_ = self.gpt._preprocess(tokens, positions)
-        return embedded, rotary
+        embedded = self.gpt.embedding(tokens, positions)
+        rotary = getattr(self.gpt, "rotary_pos_emb", None)  # Latent attention has its own.
+        angles = rotary(tokens.shape[1]) if rotary else None
+        return embedded, angles[0] if isinstance(angles, tuple) else angles  # YaRN adds its scale.
 
     def project(self, hidden: Tensor, head: Any = None, multiply: Linear = linear) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""

@@ -96,6 +96,10 @@ class GPT(GPTModel):
                 shards[name] = LocalNonpersistentObject(None)
         return shards
 
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+        """The first layer's input, and the rotary angles."""
+        return self._preprocess(tokens, positions)[:2]
+
     def _postprocess(self, **inputs: Any) -> Tensor:
         hidden, labels = inputs["hidden_states"], inputs["labels"]
         wants_logits = labels is None or inputs["output_processor"]
@@ -174,6 +178,8 @@ def let_experts_add_biases(model: nn.Module) -> None:
         if isinstance(experts, SequentialMLP):
             for expert in experts.local_experts:
                 expert.linear_fc2.register_forward_hook(_with_output_copied)
+                # Or its gradient, which is whole, is summed over the tensor-parallel ranks too.
+                expert.linear_fc2.bias.sequence_parallel = False
 
 
 def _with_output_copied(linear: nn.Module, inputs: Any, result: tuple) -> tuple:

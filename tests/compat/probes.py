@@ -640,6 +640,18 @@ def a_caller_cannot_add_a_group():
     return not has_field and "ours" not in training.get_standard_config_overrides(OptimizerConfig())
 
 
+@probes("delta-net-without-fla")
+def a_delta_net_needs_fla_for_any_kernel():
+    """It refuses before it has looked at its config."""
+    from megatron.core.ssm.gated_delta_net import GatedDeltaNet
+
+    try:
+        GatedDeltaNet(None, None)
+    except (ImportError, AssertionError) as error:
+        return isinstance(error, ImportError)
+    return False
+
+
 @probes("background-write")
 def only_another_library_writes_in_the_background():
     """Without it, the strategy refuses."""

@@ -30,6 +30,7 @@ ALL_PATCHES = [
     on_demand.writing_through(None),
     on_demand.same_local_shards(),
     on_demand.with_group_overrides({"ours": None}),
+    on_demand.delta_net_without_fla(),
     writer.with_writer(None),
     scripts.on_validation(None),
     scripts.with_choices({}),

@@ -13,6 +13,7 @@ from megatron_ext.inference.loading import open_checkpoint
 from tests.convert.tiny_models import NEWER_CASES, save_model, save_tokenizer
 from tests.features.alignment.tiny import causal, distance, exported
 from tests.harness.checking import judged
+from tests.harness.recurrent_libraries import recurrent_libraries
 from tests.harness.tuning import tune
 from tests.inference.test_decoding import PROMPTS, tokens
 
@@ -81,9 +82,36 @@ def test_two_updates_give_transformers_weights_in_each_layout(
     runs = {"one": (ranks, 1, ""), "tp": (ranks, 2, SPLIT), "te": (te_ranks, 1, "")}
     if "experts" in (source / "config.json").read_text():
         runs["ep"] = ranks, 2, "--expert-model-parallel-size 2"
+    if case == "nemotron-h":  # On Transformer Engine, Mamba needs a library that needs a GPU.
+        del runs["te"]
+    if case in ("gpt-oss", "olmo2"):
+        runs["te-tp"] = te_ranks, 2, SPLIT
     for name, (pool, size, layout) in runs.items():
         pool.run(size, run, base, sft, layout, f"--save {tmp_path / name}")
         assert distance(exported(tmp_path / name), tuned_by_transformers(source)) < 1e-4, name
+
+
+def run_with_libraries(base, *flags):
+    with recurrent_libraries() as calls:
+        tune(base, *flags)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("case", "kernels", "library"),
+    [
+        ("qwen3-next", "transformer_engine", "fla"),  # These are upstream's own layers.
+        ("qwen3-next", "torch", "fla"),
+        ("nemotron-h", "torch", "mamba_ssm"),
+    ],
+)
+def test_a_gpus_libraries_give_the_same_weights(
+    case, kernels, library, folders, tmp_path, te_ranks
+):
+    source, base, sft = folders(case)
+    flags = f"--transformer-impl {kernels} --no-gpu-kernels --save {tmp_path}/run"
+    assert te_ranks.run(1, run_with_libraries, base, sft, flags) == [{library}]
+    assert distance(exported(tmp_path / "run"), tuned_by_transformers(source)) < 1e-4
 
 
 @pytest.mark.parametrize("case", NEWER_CASES)

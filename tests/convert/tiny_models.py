@@ -101,6 +101,21 @@ NEWER_CASES = {
         "qwen3_5_moe_text",
         _DELTA | _QWEN3_MOE | _SHARED | {"intermediate_size": None},
     ),
+    "nemotron-h": (
+        "nemotron_h",
+        {key: _LLAMA[key] for key in _LLAMA if key not in ("rope_theta", "num_hidden_layers")}
+        | {
+            "hybrid_override_pattern": "M*-ME",
+            "head_dim": 8,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 6,
+            "n_groups": 2,
+            "ssm_state_size": 5,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 16,
+            "moe_shared_expert_intermediate_size": 8,
+        },
+    ),
     "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2}),
     "phi3": ("phi3", _LLAMA | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
     "olmo2": ("olmo2", _LLAMA),

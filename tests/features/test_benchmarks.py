@@ -108,7 +108,6 @@ def test_a_run_that_could_not_score_is_refused(chat_model, task_folder, text):
     for flags, words in {
         "--pipeline-model-parallel-size 2 --world-size 2": "evaluate --tasks scores the run's",
         "--bf16 --fp8-format hybrid": "--tasks on Transformer Engine",
-        "--hybrid-layer-pattern *-*-": "--hybrid-layer-pattern",
         "--eval-iters 0": "--tasks runs at each validation",
     }.items():
         assert words in " ".join(judged(f"--tasks hellaswag {flags}").errors)

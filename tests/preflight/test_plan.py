@@ -21,6 +21,10 @@ _QWEN = {"hidden_size": 3584, "intermediate_size": 18944, "num_key_value_heads":
 # From the makers' config.json files. The rest is transformers' default for each family.
 ARCHITECTURES = {
     "gpt2-small": ("gpt2", {"vocab_size": 50257}),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "glm-4.5-air": ("glm4_moe", {"head_dim": 128, "attention_bias": True}),
+    "qwen3-8b": ("qwen3", _SEVEN | {"intermediate_size": 12288, "num_hidden_layers": 36}),
+    "qwen3-next-80b-a3b": ("qwen3_next", {}),
     "llama2-7b": ("llama", {"vocab_size": 32000}),
     "llama3-8b": ("llama", _SEVEN | {"vocab_size": 128256}),
     "mixtral-8x7b": ("mixtral", _SEVEN | {"vocab_size": 32000}),
@@ -49,6 +53,8 @@ def test_the_count_is_transformers(recipe):
         theirs = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     found = planned(f"--config {recipe}")
     assert found["parameters"] - found["padding_parameters"] == theirs
+    published = {"gpt-oss-20b": 20.9, "glm-4.5-air": 106, "qwen3-8b": 8.2, "qwen3-next-80b-a3b": 80}
+    assert theirs / 1e9 == pytest.approx(published.get(recipe, theirs / 1e9), rel=0.01)
     if family == "mixtral":
         assert round(found["active_parameters"] / 1e9, 1) == 12.9
 

@@ -8,6 +8,7 @@ from megatron_ext.convert.families import (
     gpt_oss,
     llama,
     mistral,
+    nemotron,
     olmo,
     phi,
     qwen,
@@ -37,5 +38,6 @@ _ALL = (
     olmo.OLMO2,
     olmo.OLMOE,
     qwen.QWEN2_MOE,
+    nemotron.NEMOTRON_H,
 )
 FAMILIES = {family.model_type: family for family in _ALL}

@@ -68,7 +68,6 @@ class Benchmarks(Feature):
             yield f"{problem} megatron-ext evaluate --tasks scores the run's checkpoints."
         if args.transformer_impl == "transformer_engine":  # Its kernels take only round lengths.
             yield from command.refusing("fp8 fp4", "--tasks on Transformer Engine")
-        yield from command.refusing("hybrid_layer_pattern", "--tasks")
         if has_score_head(args) or command.task.task_name in ("reward", "ptune"):
             yield f"--tasks needs a model that predicts tokens, not one of {command.task.name}."
         elif not (args.eval_iters or args.full_validation):

@@ -22,16 +22,23 @@ from megatron_ext.arguments.options import InToy, Options, option
 from megatron_ext.errors import Problem, UsageError
 from megatron_ext.feature import Feature, ModelHook
 from megatron_ext.features.hybrid.from_gpt import starting_from_a_gpt
+from megatron_ext.features.hybrid.loss import fuse_the_loss
 from megatron_ext.job.model_config import choose_kernels
 from megatron_ext.kernels.backend import TorchBackend
 from megatron_ext.launch.machine import Machine
 from megatron_ext.models.gpt import let_experts_add_biases
 from megatron_ext.rules.layout import PIPELINE_SHAPES
 from megatron_ext.rules.upstream import as_usage_error
+from megatron_ext.rules.variants import MAMBA_SIZES
+from megatron_ext.toolkit.adapters import AdapterFeature
+from megatron_ext.toolkit.recurrent import (
+    choose_delta_kernel,
+    delta_kernel_problems,
+    shrink_recurrent_layers,
+)
 
 if TYPE_CHECKING:
     from megatron_ext.convert.exporting import Export
-    from megatron_ext.inference.model import LanguageModel
     from megatron_ext.job.inputs import Inputs
     from megatron_ext.preflight.toy import Toy
 
@@ -43,8 +50,8 @@ _SPEC_MODULES = (
     "megatron.core.models.mamba.mamba_layer_specs",
 )
 _DEFAULT_SPECS = ("hybrid_stack_spec", "mamba_stack_spec")
-_IN_TORCH_LAYERS = Symbols.ATTENTION + Symbols.MLP + Symbols.MOE
-_ORDINARY = _IN_TORCH_LAYERS + Symbols.MAMBA
+_ORDINARY = Symbols.ATTENTION + Symbols.MLP + Symbols.MOE + Symbols.MAMBA
+_IN_TORCH_LAYERS = _ORDINARY + Symbols.GDN
 _SEPARATORS = Symbols.PIPE + Symbols.MTP_SEPARATOR
 # By symbol: the module that its layer imports, and the package that has it.
 _LIBRARIES = {
@@ -52,7 +59,10 @@ _LIBRARIES = {
     Symbols.GDN: ("fla", "flash-linear-attention"),
     Symbols.KDA: ("fla", "flash-linear-attention"),
 }
-_MAMBA_SIZES = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
+# Only upstream's Mamba has these.
+_NOT_IN_OUR_MAMBA = """
+    context_parallel_size mamba_training_ssm_states_dtype mamba_kernel_backend cuda_graph_impl
+"""
 # These work through a GPT's class or its layers.
 _ONLY_FOR_A_GPT = """
     num_nextn_predict_layers recompute_mtp_norm recompute_mtp_layer parallel_linear_impl
@@ -174,6 +184,11 @@ class Hybrid(Feature):
         is_default = self._has_hybrid_spec() and args.spec[-1] in _DEFAULT_SPECS
         if args.transformer_impl == "torch" and is_default:
             self.command.drop("spec")
+        if args.transformer_impl == "torch" and Symbols.GDN in self.kinds:
+            choose_delta_kernel(self.command, machine)
+        is_on_gpu = args.transformer_impl == "torch" and args.device == "cuda"
+        if is_on_gpu and Symbols.MAMBA in self.kinds and not machine.has("mamba_ssm"):
+            self.command.notices.append("with mamba-ssm, the Mamba layers would be faster.")
         if self.command.changed("moe_layer_freq"):
             self.command.notices.append(
                 "--moe-layer-freq has no effect: the pattern's E says that."
@@ -197,8 +212,6 @@ class Hybrid(Feature):
         command = self.command
         if not self.args.hybrid_layer_pattern:
             return
-        if command.is_only_planned:
-            yield "plan knows a GPT's layers, not a hybrid model's. check and rehearse take it."
         for feature in command.active:
             if feature is not self and _extends_a_gpt(feature):
                 yield f"{feature.name} needs a GPT, not a hybrid model."
@@ -212,18 +225,24 @@ class Hybrid(Feature):
             yield from self._unsplittable_heads()
 
     def _lacking_kernels(self) -> Iterator[str]:
-        args = self.args
-        pattern = self.command.spell(_PATTERN)
+        command, args = self.command, self.args
+        pattern = command.spell(_PATTERN)
+        is_ours = args.transformer_impl == "torch" or command.is_only_planned
         for symbol in self.kinds:
             module, package = _LIBRARIES.get(symbol, (None, None))
-            if args.transformer_impl == "torch" and symbol not in _IN_TORCH_LAYERS:
+            if is_ours and symbol not in _IN_TORCH_LAYERS:
                 needs = "a GPU with Transformer Engine" + (f", and {package}" if package else "")
                 yield (
                     f"{pattern}: its {symbol} layers need {needs}. --transformer-impl torch has "
                     f"only {' '.join(_IN_TORCH_LAYERS)}."
                 )
-            elif module and not self.machine.has(module):
-                yield f"{pattern}: its {symbol} layers need {package}. Install it with pip."
+            elif not is_ours and module and not self.machine.has(module):
+                slower = ", or use --transformer-impl torch" if symbol in _IN_TORCH_LAYERS else ""
+                yield f"{pattern}: its {symbol} layers need {package}. Install it with pip{slower}."
+        if args.transformer_impl == "torch" and Symbols.GDN in self.kinds:
+            yield from delta_kernel_problems(command)
+        if args.transformer_impl == "torch" and Symbols.MAMBA in self.kinds:
+            yield from command.refusing(_NOT_IN_OUR_MAMBA, "Mamba on --transformer-impl torch")
         # Upstream's MTP loss cannot read our documents' ids.
         if args.transformer_impl == "torch" and args.mtp_num_layers:
             masks = "reset_attention_mask dataloader_inter_document_masking sft"
@@ -284,7 +303,7 @@ class Hybrid(Feature):
         args = self.args
         if not args.hidden_size:
             return
-        for dest in _MAMBA_SIZES:
+        for dest in MAMBA_SIZES:
             if getattr(args, dest) is not None and getattr(args, dest) < 1:
                 yield f"{self.command.spell(dest)} must be at least 1."
                 return
@@ -318,34 +337,40 @@ class Hybrid(Feature):
         return config
 
     def model_hooks(self) -> list[ModelHook]:
-        return [let_experts_add_biases] if self.args.add_bias_linear else []
+        hooks: list[ModelHook] = [let_experts_add_biases] if self.args.add_bias_linear else []
+        if choose_kernels(self.args, self.machine).fused_loss:
+            hooks.append(fuse_the_loss)
+        return hooks
 
     def describe(self, args: Namespace | None) -> dict[str, Any]:
         pattern = getattr(args, _PATTERN, None)
         if not pattern:
             return {}
-        sizes = [dest for dest in _MAMBA_SIZES if Symbols.MAMBA in pattern and hasattr(args, dest)]
+        sizes = [dest for dest in MAMBA_SIZES if Symbols.MAMBA in pattern and hasattr(args, dest)]
         # The pipes are the layout's, and may change from one run to the next.
         return {_PATTERN: pattern.replace(Symbols.PIPE, "")} | {
             dest: getattr(args, dest) for dest in sizes
         }
 
-    def for_inference(self, model: LanguageModel) -> None:
-        raise UsageError(
-            "this checkpoint holds a hybrid model, and only a GPT can be evaluated or generated "
-            "with. train --skip-train gives its validation loss."
-        )
-
     def for_export(self, export: Export) -> None:
-        if export.model.hybrid_layer_pattern:
-            raise UsageError(f"{export.step} holds a hybrid model, which export-hf cannot convert.")
+        """What only the layout or the kernels have chosen is no part of the model."""
+        model = export.model
+        if model.hybrid_layer_pattern:
+            model.hybrid_layer_pattern = model.hybrid_layer_pattern.replace(Symbols.PIPE, "")
+            model.mamba_num_heads = (
+                model.mamba_num_heads or 2 * model.hidden_size // model.mamba_head_dim
+            )
+            if model.spec and model.spec[-1] in _DEFAULT_SPECS:
+                model.spec = None
 
     def shrink(self, toy: Toy) -> None:
         """Each stage gets one layer of each kind that a CPU has."""
         kept = "".join(kind for kind in self.kinds if kind in _IN_TORCH_LAYERS)
         if lacking := [kind for kind in self.kinds if kind not in kept]:
             toy.untried.append(f"the hybrid model's {' and '.join(lacking)} layers")
-        toy.leave_out("multi_latent_attention")
+        toy.leave_out("multi_latent_attention mamba_training_ssm_states_dtype mamba_kernel_backend")
+        if {Symbols.MAMBA, Symbols.GDN} & set(kept):
+            shrink_recurrent_layers(toy)
         layers = kept or Symbols.ATTENTION
         depths = [layers] * min(2, self.args.mtp_num_layers or 0)
         if depths and self.command.task.packs_documents:  # The torch kernels cannot do both.
@@ -362,6 +387,7 @@ class Hybrid(Feature):
 
 
 def _extends_a_gpt(feature: Feature) -> bool:
-    """Whether it builds a model of its own class, or adds weights to the layers."""
+    """Whether it builds a model of its own class, or adds weights other than adapters."""
     kind = type(feature)
-    return kind.model_config is not Feature.model_config or kind.owns is not Feature.owns
+    adds_weights = kind.owns is not Feature.owns and not isinstance(feature, AdapterFeature)
+    return kind.model_config is not Feature.model_config or adds_weights

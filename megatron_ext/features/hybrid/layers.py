@@ -1,4 +1,4 @@
-"""Upstream's hybrid stack on our kernels, for patterns of attention, MLPs and experts.
+"""Upstream's hybrid stack on our kernels, for attention, MLPs, experts, Mamba and gated delta nets.
 
 Upstream has only a spec for Transformer Engine. Checkpoints move between the two.
 """
@@ -10,9 +10,12 @@ from megatron.core.models.backends import BackendSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
 from megatron.core.models.hybrid.hybrid_block import HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+from megatron.core.ssm.mamba_layer import MambaLayerSubmodules
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayerSubmodules
 
+from megatron_ext.models.delta_net import NORM_KEYS, delta_net_spec
 from megatron_ext.models.layers import FUSED_NORM_KEYS, layer_spec
+from megatron_ext.models.mamba import Mamba, MambaWithinDocuments
 
 
 def stack_spec(config: TransformerConfig, backend: BackendSpecProvider) -> ModuleSpec:
@@ -38,6 +41,18 @@ def stack_spec(config: TransformerConfig, backend: BackendSpecProvider) -> Modul
         self_attn_bda=get_bias_dropout_add,
         sharded_state_dict_keys_map=stored_as_fused("input_layernorm."),
     )
+    delta_net = TransformerLayerSubmodules(
+        input_layernorm=norm,
+        self_attention=delta_net_spec(config, backend),
+        self_attn_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map=NORM_KEYS,
+    )
+    mamba = MambaLayerSubmodules(
+        norm=norm,
+        mixer=ModuleSpec(Mamba, params={"backend": backend}),
+        mamba_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map={"norm.": "mixer.in_proj.layer_norm_"},
+    )
     block = upstreams.mtp_block_spec
     (depth,) = block.submodules.layer_specs
     linear = backend.column_parallel_linear()
@@ -49,6 +64,8 @@ def stack_spec(config: TransformerConfig, backend: BackendSpecProvider) -> Modul
         moe_layer=ModuleSpec(
             upstreams.moe_layer.module, submodules=feed_forward(config.num_moe_experts)
         ),
+        gdn_layer=ModuleSpec(upstreams.gdn_layer.module, submodules=delta_net),
+        mamba_layer=ModuleSpec(MambaWithinDocuments, submodules=mamba),
         mtp_block_spec=_with(block, layer_specs=[depth]),
         final_norm=norm,
     )

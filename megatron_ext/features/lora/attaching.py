@@ -17,7 +17,7 @@ Parts = Mapping[str, dict[str, int]]
 
 def attach_adapters(gpt: Any, settings: LoRASettings) -> None:
     parts = _parts(gpt.config)
-    for layer in gpt.decoder.layers:
+    for layer in _layers(gpt):
         _require_known_attention(layer.self_attention, settings.targets)
         for owner, name, site in _sites(layer, parts):
             if site.parts_among(settings.targets):
@@ -30,13 +30,18 @@ def attach_adapters(gpt: Any, settings: LoRASettings) -> None:
 
 
 def merge_adapters(gpt: Any) -> None:
-    for layer in gpt.decoder.layers:
+    for layer in _layers(gpt):
         sites = list(_sites(layer, _parts(gpt.config)))
         if routed := layer.mlp._modules.pop("lora_routed", None):
             sites += routed.sites(layer.mlp.experts)
         for owner, name, site in sites:
             if adapter := owner._modules.pop(f"lora_{name}", None):
                 adapter.merge_into(site.weight)
+
+
+def _layers(gpt: Any) -> list[Any]:
+    """A hybrid model's Mamba layers have neither attention nor an MLP."""
+    return [layer for layer in gpt.decoder.layers if hasattr(layer, "mlp")]
 
 
 def _require_known_attention(attention: Any, targets: list[str]) -> None:

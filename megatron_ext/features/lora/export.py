@@ -10,7 +10,7 @@ from megatron_ext.convert.rounding import narrowed
 from megatron_ext.convert.torch_dist import CheckpointReader, Weights
 from megatron_ext.features.lora.adapters import fused_rows
 from megatron_ext.features.lora.targets import TABLES, is_adapter_weight, linear_parts
-from megatron_ext.toolkit.variants import has_gated_mlp
+from megatron_ext.rules.variants import has_gated_mlp
 
 
 class Merged:

@@ -15,7 +15,7 @@ from megatron_ext.features.lora.adapters import Adapter
 from megatron_ext.features.lora.peft_adapter import PeftAdapter
 from megatron_ext.features.lora.peft_config import CONFIG
 from megatron_ext.features.lora.targets import TABLES, TARGETS, Place, linear_parts
-from megatron_ext.toolkit.variants import has_gated_mlp
+from megatron_ext.rules.variants import has_gated_mlp
 
 _LINEAR = re.compile(r"decoder\.layers\.(\d+)\.\w+\.(?:(.+)\.)?linear_(\w+)")
 

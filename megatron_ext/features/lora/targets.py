@@ -79,6 +79,9 @@ def target_problems(command: Command) -> Iterator[str]:
         yield from command.refusing("experimental_attention_variant", "LoRA")
     if targets & {"q", "k", "v"}:
         yield from _attention_problems(command, targets)
+    pattern = args.hybrid_layer_pattern
+    if pattern and targets <= {"q", "k", "v", "o"} and not set(pattern) & set("*+"):
+        yield f"{flag}: this hybrid model has no attention."
     if targets <= {"fc1", "fc2"} and not _has_dense_layers(args):
         yield f"{flag}: all MLPs are experts. Use --lora-targets experts."
     if "experts" in targets:
@@ -112,8 +115,8 @@ def _attention_problems(command: Command, targets: set[str]) -> Iterator[str]:
 
 
 def target_notices(args: Namespace) -> Iterator[str]:
-    if has_delta_net(args):
-        yield "the gated delta layers get no adapters: q, k, v and o are those of attention."
+    if has_delta_net(args) or set(args.hybrid_layer_pattern or "") & set("MGK"):
+        yield "the recurrent layers get no adapters: q, k, v and o are those of attention."
     if not args.num_experts:
         return
     targets = set(args.lora_targets)
@@ -132,6 +135,8 @@ def target_notices(args: Namespace) -> Iterator[str]:
 
 def _has_dense_layers(args: Namespace) -> bool:
     pattern = args.moe_layer_freq
+    if args.hybrid_layer_pattern:
+        return "-" in args.hybrid_layer_pattern
     if not args.num_experts:
         return True
     return 0 in pattern if isinstance(pattern, list) else pattern > 1

@@ -52,7 +52,7 @@ class PromptedGPT(GPT):
 
         assert self.embedding is not None
         with self.embedding.word_embeddings.register_forward_hook(fill_in):
-            embedded, rotary, *_ = self._preprocess(ids.clamp(min=0), positions)
+            embedded, rotary = self.embed(ids.clamp(min=0), positions)
         hidden = self.decoder(embedded, documents, rotary_pos_emb=rotary)[places]
         tied = self.share_embeddings_and_output_weights
         share, _ = self.output_layer(

@@ -23,8 +23,8 @@ from megatron_ext.errors import UsageError
 from megatron_ext.feature import Feature, ModelHook
 from megatron_ext.features.quantization.linears import KINDS, Linear, kind_of, linears_of
 from megatron_ext.models.builder import GPTConfig
+from megatron_ext.rules.variants import NOT_WITH_SEPARATE_NORMS, with_separate_norms
 from megatron_ext.toolkit.adapters import freezes_base
-from megatron_ext.toolkit.variants import NOT_WITH_SEPARATE_NORMS, with_separate_norms
 
 if TYPE_CHECKING:
     from megatron_ext.convert.exporting import Export

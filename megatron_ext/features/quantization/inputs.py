@@ -27,17 +27,22 @@ class QuantizedInputs(Feature):
 
     name = "quantized models"
     imported: Namespace | None = None
+    """Its arguments, if it rounds its inputs."""
+    has_rounded_weights = False
 
     def is_on(self) -> bool:
-        return self.imported is not None
+        return self.imported is not None or (self.has_rounded_weights and self.args.skip_train)
 
     def restore(self, stored: Namespace) -> None:
+        self.has_rounded_weights = '"compressed-tensors"' in getattr(stored, "hf_origin", "")
         if hasattr(stored, "input_rounding"):
             self.imported = stored
             if not self.command.given("transformer_impl"):
                 self.command.override("transformer_impl", "torch", self.name, is_implied=True)
 
     def problems(self) -> Iterator[str]:
+        if self.imported is None:
+            return
         if self.command.reads_data or not self.args.skip_train:
             yield (
                 "this model quantizes its activations, so it can be evaluated but not trained. "
@@ -48,7 +53,7 @@ class QuantizedInputs(Feature):
             yield "a model with quantized activations needs --transformer-impl torch."
 
     def set_up_process(self, stack: ExitStack) -> None:
-        """Rounding magnifies a product's last bit, so a CPU multiplies as it does elsewhere."""
+        """Rounding magnifies a product's last bit, so a CPU multiplies as transformers does."""
         if self.args.params_dtype == torch.float32:
             stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
@@ -56,7 +61,8 @@ class QuantizedInputs(Feature):
     def for_inference(self, model: LanguageModel) -> None:
         from megatron_ext.convert.compressed.reading import InputRounding
 
-        assert self.imported is not None
+        if self.imported is None:
+            return
         rounding = InputRounding.of(self.imported)
         for layer in model.gpt.decoder.layers:
             for linear in linears_of(layer):

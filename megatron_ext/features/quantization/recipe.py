@@ -13,7 +13,7 @@ from megatron_ext.errors import UsageError
 from megatron_ext.features.quantization.clamps import bounds_of
 from megatron_ext.features.quantization.linears import KINDS, kind_of
 from megatron_ext.features.quantization.options import SchemeOptions
-from megatron_ext.toolkit.variants import variants_of
+from megatron_ext.rules.variants import variants_of
 
 # The type of the numbers, the weights' bits, and whether inputs are quantized too.
 _SCHEMES: dict[str | None, tuple[Any, int, bool]] = {

@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerLayer
 from megatron_ext.feature import Feature, ModelHook
 from megatron_ext.features.variants import parts
 from megatron_ext.models.builder import GPTConfig
-from megatron_ext.toolkit.variants import (
+from megatron_ext.rules.variants import (
     NOT_WITH_SEPARATE_NORMS,
     VariantOptions,
     variants_of,

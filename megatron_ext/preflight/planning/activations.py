@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core.fp8_utils import is_first_last_bf16_layer
+from megatron.core.models.gpt.experimental_attention_variant_module_specs import (
+    get_linear_attention_pattern,
+)
 
 from megatron_ext.kernels.loss import tile_tokens
 from megatron_ext.models.layers import has_experts
@@ -29,6 +32,8 @@ class Activations:
     kernels: str
     is_compiled: bool
     device: str
+    pattern: str = ""
+    """Of a hybrid model's layers, without its MTP depths."""
 
     @property
     def element(self) -> int:
@@ -153,7 +158,7 @@ class Activations:
 
     def _mlp(self, layer: int) -> float:
         config = self.config
-        if not (config.num_moe_experts and has_experts(config, layer)):
+        if "E" not in self.kinds(layer):
             units = self._hidden_units(self._sharded(config.ffn_hidden_size), layer)
             return 0 if self._recomputes("mlp") else units
         if self._recomputes("moe"):
@@ -180,8 +185,33 @@ class Activations:
         return self._linear_input(self._sharded(config.num_attention_heads * head), layer)
 
     def layer(self, layer: int) -> float:
-        attention = self._attention() + self._projection(layer)
-        return 2 * self._branch(layer) + attention + self._mlp(layer)
+        kinds = self.kinds(layer)
+        kept = len(kinds) * self._branch(layer)
+        if "*" in kinds:
+            kept += self._attention() + self._projection(layer)
+        if "M" in kinds or "G" in kinds:
+            kept += self._recurrent(is_mamba="M" in kinds)
+        return kept + (self._mlp(layer) if kinds[-1] in "-E" else 0)
+
+    def kinds(self, layer: int) -> str:
+        """Its branches, by the symbols of a hybrid model's pattern. A GPT's layer has two."""
+        config = self.config
+        if self.pattern:
+            return self.pattern.replace("|", "")[layer]
+        is_sparse = config.num_moe_experts and has_experts(config, layer)
+        return "*G"[get_linear_attention_pattern(config)[layer]] + ("E" if is_sparse else "-")
+
+    def _recurrent(self, is_mamba: bool) -> float:
+        """As in fused kernels: the projection, what is convolved, and the gated norm's ends."""
+        config = self.config
+        if is_mamba:
+            heads = config.mamba_num_heads or 2 * config.hidden_size // config.mamba_head_dim
+            values = heads * config.mamba_head_dim
+            keys = config.mamba_num_groups * config.mamba_state_dim
+        else:
+            values = config.linear_num_value_heads * config.linear_value_head_dim
+            keys = config.linear_num_key_heads * config.linear_key_head_dim
+        return self._sharded(2 * (values + 2 * keys) + 3 * values)
 
     def layers(self, numbers: list[int]) -> tuple[float, float]:
         """What a run of layers keeps, and what its backward pass needs on top of that."""
@@ -199,7 +229,7 @@ class Activations:
     def _backward(self, layer: int) -> float:
         """The gradients that are alive at once in a layer's MLP, and its weight's gradient."""
         config = self.config
-        is_dense = not (config.num_moe_experts and has_experts(config, layer))
+        is_dense = "E" not in self.kinds(layer)
         units = self._sharded(config.ffn_hidden_size) if is_dense else self._mlp(layer) / 4
         copies = 4
         if self.is_compiled:

@@ -72,6 +72,9 @@ def take_inventory(command: Command, rows: int) -> Inventory:
     """Of a validated command, whose embedding has `rows` rows."""
     alone: dict[str, Any] = dict.fromkeys(_LEFT_OUT.split())
     alone |= {"device": "cpu", "transformer_impl": "local" if command.args.spec else "torch"}
+    if pattern := command.args.hybrid_layer_pattern:
+        alone["hybrid_layer_pattern"] = pattern.replace("|", "")
+        alone["hybrid_override_pattern"] = None
     single = read_command(rewritten(command, alone))
     single.opens_files = False
     single.is_only_planned = True

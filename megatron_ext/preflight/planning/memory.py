@@ -61,7 +61,7 @@ class PlannedJob:
         config, inventory = self.config, self.inventory
         virtual = config.virtual_pipeline_model_parallel_size
         places: list[int | None] = list(range(virtual)) if virtual else [None]
-        chunks = [list(layers_of_stage(config, place, rank)) for place in places]
+        chunks = [self._layers_of(place, rank) for place in places]
         depths = sum(get_mtp_num_layers_to_build(config, place, rank) for place in places)
         is_first, is_last = rank == 0, rank == config.pipeline_model_parallel_size - 1
 
@@ -80,6 +80,14 @@ class PlannedJob:
             own += self._fp8_bytes(inventory.depths, -1)
         peak = max(self._moments(rank, chunks, depths))
         return Stage(sum(map(len, chunks)), *map(round, (own, gradients, optimizer, peak)))
+
+    def _layers_of(self, place: int | None, rank: int) -> list[int]:
+        segments = self.sizes.pattern.split("|")
+        if len(segments) == 1:
+            return list(layers_of_stage(self.config, place, rank))
+        own = (place or 0) * self.config.pipeline_model_parallel_size + rank
+        first = sum(map(len, segments[:own]))
+        return list(range(first, first + len(segments[own])))
 
     def _fp8_bytes(self, weights: list[Weight], layer: int) -> float:
         """What FP8 adds to a layer's weights: each matrix by rows, and by columns for backward."""

@@ -27,6 +27,7 @@ from megatron_ext.preflight.planning.memory import PlannedJob
 from megatron_ext.preflight.planning.vocabulary import vocabulary
 from megatron_ext.preflight.run_size import run_size
 from megatron_ext.preflight.script.options import ScriptOptions
+from megatron_ext.rules.support import has_delta_net
 from megatron_ext.rules.values import DATA_SOURCES
 from megatron_ext.toolkit.adapters import freezes_base
 
@@ -128,6 +129,8 @@ def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
             result["upstream_bytes"] = _upstreams_estimate(final, job)
             result["memory"] = _memory(job, result["usable_bytes"])
             result["time"] = _time(job, search.step_seconds(job, flops, cluster), result, cluster)
+        if options.search and "|" in job.sizes.pattern:
+            raise UsageError("--search cuts the stages itself. Take each | out of the pattern.")
         if options.search:
             found = valid_layouts(given, job, flops, cluster)
             result["layouts"] = [
@@ -207,6 +210,7 @@ def _job(command: Command, final: PretrainConfigContainer, rows: int) -> Planned
         kernels=args.transformer_impl,
         is_compiled=args.compile,
         device=args.device,
+        pattern=(args.hybrid_layer_pattern or "").partition("/")[0],
     )
     more_state = sum(feature.bytes_per_trained_weight() for feature in command.active)
     return PlannedJob(args, take_inventory(command, rows), sizes, more_state)
@@ -256,5 +260,7 @@ def _left_out(command: Command) -> Iterator[str]:
             dests += [feature.switch] if feature.switch else feature.dests()
     if flags := [command.flag(dest) for dest in dests if command.changed(dest)]:
         yield f"the activations and buffers are planned without the effect of {', '.join(flags)}."
+    if has_delta_net(command.args) or set(command.args.hybrid_layer_pattern or "") & set("MG"):
+        yield "recurrent layers are planned with fused kernels. The torch ones keep much more."
     if command.args.optimizer not in ("adam", "sgd"):
         yield f"the state of {command.spell('optimizer')} is planned as one moment a weight."

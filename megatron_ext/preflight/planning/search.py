@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.models.layers import has_experts
 from megatron_ext.preflight.planning.memory import PlannedJob
 from megatron_ext.rules.layout import PIPELINE_SHAPES
 from megatron_ext.toolkit.configs import changed
@@ -111,7 +110,7 @@ def step_seconds(job: PlannedJob, flops: float, cluster: Cluster) -> float:
     per_layer = cluster.seconds(4 * whole * (1 - 1 / tensor), tensor)
     per_layer += cluster.seconds(keys * (context - 1), tensor * context)
     if config.num_moe_experts:
-        sparse = sum(has_experts(config, n) for n in range(config.num_layers)) / config.num_layers
+        sparse = sum("E" in sizes.kinds(n) for n in range(config.num_layers)) / config.num_layers
         routed = 2 * sizes.stream * config.moe_router_topk * (1 - 1 / expert)
         per_layer += sparse * cluster.seconds(routed, expert)
     exchange = per_layer * (passes - 1) * config.num_layers / stages * job.micro_batches
@@ -140,7 +139,10 @@ def _imbalance(job: PlannedJob) -> float:
     """The work of the busiest stage, over the mean. The output layer counts as some layers."""
     config, stages = job.config, job.config.pipeline_model_parallel_size
     used = config.moe_router_topk / (config.num_moe_experts or 1)
-    layer = sum(w.size * (used if w.is_expert else 1) for w in job.inventory.layers[-1])
+    # A GPT's last layer is like most. A hybrid model's are all unlike.
+    usual_layers = job.inventory.layers[0 if job.sizes.pattern else -1 :]
+    weights = itertools.chain.from_iterable(usual_layers)
+    layer = sum(w.size * (used if w.is_expert else 1) for w in weights) / len(usual_layers)
     head = job.sizes.vocabulary * config.hidden_size / layer
     usual = math.ceil(config.num_layers / stages)
     last = config.num_layers_in_last_pipeline_stage or usual

@@ -10,6 +10,7 @@ from megatron_ext.models.builder import GPTConfig
 from megatron_ext.rules.support import FUSED_WITH_TE_NORMS, NOT_IN_TORCH_LAYERS
 
 NOT_WITH_SEPARATE_NORMS = f"{NOT_IN_TORCH_LAYERS} {FUSED_WITH_TE_NORMS}"
+MAMBA_SIZES = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
 
 
 @dataclass
