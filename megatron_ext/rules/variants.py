@@ -37,6 +37,13 @@ class VariantOptions(Options):
     window_rotary_base: int | None = option(None, above=0, checkpoint=Role.MEANING)
     """The --rotary-base of the layers that have a window. Their positions are never scaled."""
 
+    longrope_lengths: list[int] | None = option(None, nargs=2, above=0, checkpoint=Role.MEANING)
+    """For Phi's LongRoPE: the positions that it was first trained with, and those it has now."""
+
+    longrope_factors: list[float] | None = option(None, above=0, checkpoint=Role.MEANING)
+    """A divisor for each frequency, and then one more for each: those hold once
+    --max-position-embeddings is above the first length."""
+
     latent_yarn_beta_fast: float | None = option(None, above=0, checkpoint=Role.MEANING)
     """YaRN's beta_fast in latent attention, in place of 32. Kimi K2 has 1."""
 

@@ -163,6 +163,13 @@ def test_lora_merges_to_what_it_has_trained_and_a_plan_counts_the_weights(
         assert plan["parameters"] - plan["padding_parameters"] == causal(source).num_parameters()
 
 
+def test_a_longer_limit_brings_longropes_long_factors(folders):
+    source, base, _ = folders("phi3")
+    ids = torch.arange(130)[None]
+    with open_checkpoint(base, "--max-position-embeddings=130") as model:
+        assert (model.logits(ids) - causal(source)(ids).logits).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -171,6 +178,7 @@ def test_lora_merges_to_what_it_has_trained_and_a_plan_counts_the_weights(
         ("--window-rotary-base 100", "needs --window-size"),
         ("--qk-norm-across-heads --normalization RMSNorm", "needs --qk-layernorm"),
         ("--latent-yarn-beta-fast 1", "needs --multi-latent-attention"),
+        ("--longrope-lengths 8 32 --longrope-factors 1 2", "needs 16 values"),
         ("--plain-delta-norm", "needs gated delta layers"),
         ("--scale-embedding --hybrid-layer-pattern *-*-", "--hybrid-layer-pattern"),
         ("--attention-scale-channels 9 --use-mup", "--use-mup"),

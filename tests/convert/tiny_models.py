@@ -54,6 +54,7 @@ _DELTA = _LLAMA | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 9.0]}
 _SHARED = {"shared_expert_intermediate_size": 8}
 _WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
@@ -117,7 +118,17 @@ NEWER_CASES = {
         },
     ),
     "smollm3": ("smollm3", _LLAMA | {"no_rope_layer_interval": 2}),
-    "phi3": ("phi3", _LLAMA | {"partial_rotary_factor": 0.75, "sliding_window": 9}),
+    "phi3": (
+        "phi3",
+        _LLAMA
+        | {
+            "partial_rotary_factor": 0.75,
+            "sliding_window": 9,
+            "max_position_embeddings": 512,
+            "original_max_position_embeddings": 128,
+            "rope_scaling": _LONGROPE,
+        },
+    ),
     "olmo2": ("olmo2", _LLAMA),
     "olmoe": ("olmoe", _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2}),
     "qwen2-moe": ("qwen2_moe", _QWEN3_MOE | _SHARED),

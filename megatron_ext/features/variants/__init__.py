@@ -31,6 +31,7 @@ _NOT_WITH = {
     "tanh_geglu": "swiglu quick_geglu squared_relu num_experts use_te_activation_func",
     "attention_scale_channels": "multi_latent_attention use_mup",
     "window_rotary_base": "multi_latent_attention mtp_num_layers",
+    "longrope_factors": "multi_latent_attention use_rope_scaling window_rotary_base",
     "norm_placement": "mtp_num_layers fine_grained_activation_offloading",
 }
 
@@ -74,7 +75,17 @@ class Variants(Feature):
         is_rms = args.normalization.endswith("RMSNorm")
         groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
         has_whole_groups = (groups or 1) >= args.tensor_model_parallel_size
+        channels = args.kv_channels or (args.hidden_size or 0) // (args.num_attention_heads or 1)
+        turned = int(channels * args.rotary_percent)
+        has_all_factors = len(args.longrope_factors or ()) == turned
         return {
+            "longrope_lengths": (args.longrope_factors, "--longrope-factors"),
+            "longrope_factors": (
+                args.longrope_lengths
+                and args.position_embedding_type == "rope"
+                and has_all_factors,
+                f"{turned} values, --longrope-lengths and --position-embedding-type rope",
+            ),
             "norm_placement": (is_rms, "--normalization RMSNorm"),
             "qk_norm_across_heads": (
                 is_rms and args.qk_layernorm and has_whole_groups,
@@ -111,6 +122,9 @@ class Variants(Feature):
                 parts.scale_output(module, args.hidden_size**0.5)
             elif isinstance(module, GPTModel) and args.window_rotary_base:
                 parts.add_window_rotary(module, args.window_rotary_base)
+            elif isinstance(module, GPTModel) and args.longrope_factors:
+                is_long = args.max_position_embeddings > args.longrope_lengths[0]
+                parts.use_longrope(module, args.longrope_factors, args.longrope_lengths, is_long)
 
     def _change_layer(self, layer: Any) -> None:
         args, attention = self.args, layer.self_attention

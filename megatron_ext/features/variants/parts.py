@@ -1,6 +1,7 @@
 """The small modules, each put into a layer that Megatron has built."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer import MegatronModule
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
@@ -116,3 +118,14 @@ def add_window_rotary(gpt: Any, base: int) -> None:
 def _own_angles(half: int, layer: Any, inputs: Any, named: dict[str, Any]) -> Any:
     angles = named["rotary_pos_emb"].chunk(2, dim=-1)[half].contiguous()
     return inputs, named | {"rotary_pos_emb": angles}
+
+
+def use_longrope(gpt: Any, factors: list[float], lengths: list[int], is_long: bool) -> None:
+    """arXiv 2402.13753. One set of factors holds for a whole run, so that a cache stays valid."""
+    rotary = gpt.rotary_pos_emb
+    rotary.inv_freq = rotary.inv_freq / rotary.inv_freq.new_tensor(factors).chunk(2)[is_long]
+    first, longest = lengths
+    scale = math.sqrt(1 + max(0, math.log(longest / first, first)))
+    for attention in gpt.modules():
+        if isinstance(attention, SelfAttention):  # It multiplies the turned channels by this.
+            attention._yarn_concentration_factor = scale
