@@ -3,6 +3,7 @@
 import functools
 import json
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -161,6 +162,20 @@ def test_lora_merges_to_what_it_has_trained_and_a_plan_counts_the_weights(
     plan = json.loads(capsys.readouterr().out)
     if "mtp" not in case:  # transformers builds no depth.
         assert plan["parameters"] - plan["padding_parameters"] == causal(source).num_parameters()
+
+
+@pytest.mark.parametrize("case", ["qwen3.5", "gemma3", "phi3", "nemotron-h"])
+def test_peft_runs_the_adapter(case, folders, tmp_path):
+    source, base, sft = folders(case)
+    tune(base, sft, f"--lora-rank 2 --lr 1 --save {tmp_path}/run")
+    main(["export-hf", f"{tmp_path}/run", f"{tmp_path}/adapter", "--adapter"])
+    ids = torch.tensor([PROMPTS[1]])
+    expected = exported(tmp_path / "run")(ids).logits
+    adapted = peft.PeftModel.from_pretrained(causal(source), tmp_path / "adapter")
+    assert (adapted(ids).logits - expected).abs().max() < 1e-4
+    if case == "qwen3.5":  # Its queries' rows have another order there.
+        tune(base, sft, f"--lora-load {tmp_path}/adapter --lr 1e-12 --save {tmp_path}/again")
+        assert (exported(tmp_path / "again")(ids).logits - expected).abs().max() < 1e-4
 
 
 def test_a_longer_limit_brings_longropes_long_factors(folders):

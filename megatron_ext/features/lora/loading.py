@@ -14,7 +14,13 @@ from megatron_ext.errors import UsageError
 from megatron_ext.features.lora.adapters import Adapter
 from megatron_ext.features.lora.peft_adapter import PeftAdapter
 from megatron_ext.features.lora.peft_config import CONFIG
-from megatron_ext.features.lora.targets import TABLES, TARGETS, Place, linear_parts
+from megatron_ext.features.lora.targets import (
+    TABLES,
+    TARGETS,
+    Place,
+    has_unusual_experts,
+    linear_parts,
+)
 from megatron_ext.rules.variants import has_gated_mlp
 
 _LINEAR = re.compile(r"decoder\.layers\.(\d+)\.\w+\.(?:(.+)\.)?linear_(\w+)")
@@ -69,6 +75,9 @@ def misfits(adapter: PeftAdapter, args: Namespace) -> Iterator[str]:
     subject = f"--lora-load {adapter.folder}:"
     shapes = _shapes(args)
     for place, pair in adapter.pairs.items():
+        if place.is_routed and has_unusual_experts(args):
+            yield f"{subject} adapters on this family's experts cannot be loaded."
+            break
         if shapes.get(place) != (len(pair.up), pair.down.shape[1]):
             yield f"{subject} {pair.module} does not fit this model."
             break
@@ -124,7 +133,16 @@ def load_matrices(models: list[Any], peft: PeftAdapter) -> None:
                 if pair := peft.pairs.get(place):
                     rank = len(pair.down)
                     adapter.down_of(part)[:rank] = adapter.own_share("a", pair.down)
-                    adapter.get_parameter(f"{part}_b")[:, :rank] = adapter.own_share("b", pair.up)
+                    up = _in_our_order(pair.up, part, model.config)
+                    adapter.get_parameter(f"{part}_b")[:, :rank] = adapter.own_share("b", up)
+
+
+def _in_our_order(up: torch.Tensor, part: str, config: Any) -> torch.Tensor:
+    """In gated attention each head's gate follows it there, and each group's gates here."""
+    if part != "q" or not config.attention_output_gate:
+        return up
+    by_head = up.unflatten(0, (config.num_query_groups, -1, 2, config.kv_channels))
+    return by_head.transpose(1, 2).flatten(end_dim=3)
 
 
 @torch.no_grad()

@@ -14,11 +14,12 @@ from torch import Tensor
 from megatron_ext.convert.hf_files import write_json
 from megatron_ext.convert.origin import Origin
 from megatron_ext.convert.tensor_map import HEAD, Link
-from megatron_ext.errors import print_notices
+from megatron_ext.errors import UsageError, print_notices
 from megatron_ext.features.lora.adapters import fused_rows
 from megatron_ext.features.lora.export import Merged
 from megatron_ext.features.lora.peft_adapter import PREFIX, WEIGHTS
 from megatron_ext.features.lora.peft_config import CONFIG
+from megatron_ext.features.lora.targets import has_unusual_experts
 
 _OF_EXPERT = re.compile(r"(.+)\.\w+\.experts\.\d+\.\w+\.weight")
 # transformers stacks the experts in two parameters. PEFT wraps their module once for each.
@@ -30,11 +31,19 @@ Matrices = tuple[Tensor, Tensor]
 def write_peft_adapter(
     merged: Merged, model: Namespace, base: Path, folder: Path, plan: list[Link]
 ) -> str:
+    if "experts" in model.lora_targets and has_unusual_experts(model):
+        raise UsageError(
+            "--adapter cannot write this family's experts. Leave it out, to merge them."
+        )
     weights = [link for link in plan if link.key.endswith(".weight")]
     matrices, ranks = {}, {}
     for link in weights:
         if not _OF_EXPERT.fullmatch(link.names[0]):
             for name, down, up in _modules(merged, link):
+                if model.attention_output_gate and name.endswith(".q_proj"):
+                    # Here a group's gates follow its queries, and there each head's.
+                    by_group = up.unflatten(0, (model.num_query_groups, 2, -1, model.kv_channels))
+                    up = by_group.transpose(1, 2).flatten(end_dim=3)
                 matrices[name] = down, up
                 ranks[".".join(name.split(".")[-2:])] = len(down)
     target_modules = sorted(ranks)

@@ -52,6 +52,11 @@ class Place(NamedTuple):
         return _TARGETS_OF_PARTS.get(self.part, {self.part})
 
 
+def has_unusual_experts(model: Namespace) -> bool:
+    """transformers stacks those of gpt-oss and Nemotron otherwise than our PEFT files have them."""
+    return bool(model.quick_geglu or model.hybrid_layer_pattern)
+
+
 def is_adapter_weight(name: str) -> bool:
     return ".lora_" in name
 
