@@ -185,8 +185,11 @@ def write_config(model: Namespace, vocabulary: int, original: Values) -> Values:
         mismatches = _mismatches(config, model)
         if not mismatches:
             return config | _classifier_keys(model, family)
-        attempts.append((_distance(family, model), len(mismatches), family.model_type, mismatches))
-    *_, nearest, mismatches = min(attempts)
+        # A config that is refused as a whole tells nothing of what else would differ.
+        is_refused = "in the checkpoint" not in mismatches[0]
+        rank = _distance(family, model), is_refused, len(mismatches)
+        attempts.append((rank, family.model_type, mismatches))
+    _, nearest, mismatches = min(attempts, key=lambda attempt: attempt[0])
     raise UsageError(
         *(f"no Hugging Face family fits. The nearest is {nearest}: {each}" for each in mismatches)
     )

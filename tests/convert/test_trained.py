@@ -105,7 +105,7 @@ def test_the_tokenizer_and_family_follow_a_moved_and_fine_tuned_import(tmp_path,
 def test_what_no_family_can_express_is_named(tmp_path, refusal):
     run(f"{LLAMA} {ONE_STEP} --rotary-percent 0.5 --qk-l2-norm --save {tmp_path}/run", TINY)
     message = refusal(f"export-hf {tmp_path}/run {tmp_path}/out")
-    assert "rotary_percent is 0.5" in message
+    assert "The nearest is phi3" in message
     assert "qk_l2_norm is True" in message
     assert "iter_0000007 does not exist" in refusal(
         f"export-hf {tmp_path}/run {tmp_path}/out --ckpt-step 7"
