@@ -14,7 +14,9 @@ from megatron_ext.data.tokenizers.base import Tokenizer
 from megatron_ext.errors import UsageError
 from megatron_ext.inference.decoding.cache import has_cache
 from megatron_ext.inference.decoding.products import Linear, linear
+from megatron_ext.inference.decoding.states import CachedRecurrent
 from megatron_ext.job.start import Job
+from megatron_ext.models.embedding import embed
 from megatron_ext.models.recurrent import Recurrent
 
 NOT_FINITE = (
@@ -73,7 +75,7 @@ class LanguageModel:
     @property
     def is_recurrent(self) -> bool:
         """Such a model's cache cannot go back to an earlier token."""
-        return any(isinstance(module, Recurrent) for module in self.gpt.modules())
+        return any(isinstance(each, Recurrent | CachedRecurrent) for each in self.gpt.modules())
 
     @property
     def device(self) -> torch.device:
@@ -131,11 +133,7 @@ class LanguageModel:
         return self.gpt.decoder(embedded, None, rotary_pos_emb=rotary, **retrieved)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
-        """The first layer's input, and the angles that all layers rotate by."""
-        embedded = self.gpt.embedding(tokens, positions)
-        rotary = getattr(self.gpt, "rotary_pos_emb", None)  # Latent attention has its own.
-        angles = rotary(tokens.shape[1]) if rotary else None
-        return embedded, angles[0] if isinstance(angles, tuple) else angles  # YaRN adds its scale.
+        return embed(self.gpt, tokens, positions)
 
     def project(self, hidden: Tensor, head: Any = None, multiply: Linear = linear) -> Tensor:
         """The fp32 logits of the whole vocabulary, from the main head or another."""

@@ -96,10 +96,6 @@ class GPT(GPTModel):
                 shards[name] = LocalNonpersistentObject(None)
         return shards
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
-        """The first layer's input, and the rotary angles."""
-        return self._preprocess(tokens, positions)[:2]
-
     def _postprocess(self, **inputs: Any) -> Tensor:
         hidden, labels = inputs["hidden_states"], inputs["labels"]
         wants_logits = labels is None or inputs["output_processor"]

@@ -60,7 +60,8 @@ def workspace(inputs, project, tmp_path_factory):
     config = source / "config.json"
     config.write_text(config.read_text().replace('embeddings": 64', 'embeddings": 8192'))
     main(["import-hf", str(source), f"{folder}/smol"])
-    shutil.copytree(source, folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
+        shutil.copytree(source, folder / "HuggingFaceTB" / name)
     shutil.copy(inputs / "chats.jsonl", folder)
     shutil.copy(inputs / "chats.jsonl", folder / "chats.json")
     (folder / "project").symlink_to(project)

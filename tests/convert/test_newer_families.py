@@ -131,6 +131,7 @@ def test_the_cache_gives_transformers_tokens(case, folders):
         expected = list(map(generated, prompts))
         limited = tokens(model, prompts, 3, [3, 12, 12, 12])
         assert limited == [[expected[0][0][:3]], *expected[1:]]
+        assert tokens(model, prompts[2:]) == expected[2:]
         if model.is_recurrent:  # Beams pad their prompts, and reorder their states.
             assert tokens(model, num_beams=3) == [
                 tokens(model, [p], num_beams=3)[0] for p in PROMPTS
@@ -194,6 +195,7 @@ def test_a_longer_limit_brings_longropes_long_factors(folders):
         ("--qk-norm-across-heads --normalization RMSNorm", "needs --qk-layernorm"),
         ("--latent-yarn-beta-fast 1", "needs --multi-latent-attention"),
         ("--longrope-lengths 8 32 --longrope-factors 1 2", "needs 16 values"),
+        ("--longrope-lengths 16 64 --max-position-embeddings 16", "which brings them"),
         ("--plain-delta-norm", "needs gated delta layers"),
         ("--scale-embedding --hybrid-layer-pattern *-*-", "--hybrid-layer-pattern"),
         ("--attention-scale-channels 9 --use-mup", "--use-mup"),

@@ -136,6 +136,7 @@ NEWER_CASES = {
 
 CASES = {
     **NEWER_CASES,
+    "phi3-plain": ("phi3", _LLAMA | {"pad_token_id": None}),
     "gpt2": ("gpt2", _GPT2),
     "gpt2-exact-gelu": ("gpt2", _GPT2 | {"activation_function": "gelu", "n_inner": 40}),
     "llama": ("llama", _LLAMA | {"head_dim": 16}),

@@ -94,11 +94,11 @@ def test_each_kind_of_parallelism_is_in_some_toy(most, tmp_path):
 
 
 def test_a_hybrid_toy_has_what_a_cpu_can_run_and_names_the_rest(tmp_path):
-    flags = "--hybrid-layer-pattern M*|M-|M*|M-/M* --pipeline-model-parallel-size 2"
+    flags = "--hybrid-layer-pattern M*|K-|M*|M-/M* --pipeline-model-parallel-size 2"
     flags += " --mamba-head-dim 16 --position-embedding-type rope"
     (toy,), (job,) = toys_of(flags, tmp_path)
-    assert job.hybrid_layer_pattern == "*-|*-|*-|*-/*-"
-    assert "the hybrid model's M layers" in toy.untried
+    assert job.hybrid_layer_pattern == "M*-|M*-|M*-|M*-/M*-"
+    assert "the hybrid model's K layers" in toy.untried
 
 
 def test_a_flag_that_only_the_toy_cannot_have_is_named(tmp_path):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_ext.convert.families.llama import EXPERTS, like_llama
 from megatron_ext.convert.mapping.packing import Packing
-from megatron_ext.convert.mapping.rules import HEADS, LAYER_WINDOWS, ROUTER, implies, only, same
+from megatron_ext.convert.mapping.rules import HEADS, LAYER_WINDOWS, implies, moot, only, same
 
 
 def _stacked(stored: str, parameter: str, *linears: str) -> Packing:
@@ -33,8 +33,11 @@ GPT_OSS = like_llama(
     "GptOss",
     HEADS,
     LAYER_WINDOWS,
-    ROUTER,
+    # The releases have 0.9 here. transformers does not apply it, and it would drown a fine-tune.
+    moot("router_aux_loss_coef"),
+    implies(moe_aux_loss_coeff=1e-3),
     same(
+        num_experts_per_tok="moe_router_topk",
         num_local_experts="num_experts",
         intermediate_size="moe_ffn_hidden_size",
         swiglu_limit="activation_func_clamp_value",

@@ -107,6 +107,8 @@ NEMOTRON_H = Family(
         moot("expand chunk_size use_mamba_kernels mamba_ssm_cache_dtype num_logits_to_keep"),
         moot("time_step_min time_step_max time_step_floor time_step_rank rescale_prenorm_residual"),
         moot("num_nextn_predict_layers mtp_layers_block_type mtp_hybrid_override_pattern"),
+        # These repeat other keys. If they differed, the tensors' shapes would not fit.
+        moot("attention_head_dim num_query_groups mamba_num_groups mamba_state_dim"),
         # Its attention has no rotary positions, whatever these say.
         moot("rope_theta partial_rotary_factor rms_norm_eps norm_eps moe_shared_expert_overlap"),
         implies(normalization="RMSNorm", layernorm_epsilon=NORM_EPSILON, add_bias_linear=False),

@@ -41,8 +41,8 @@ PHI3 = like_llama(
     WINDOW,
     Rule(_read_rope, _write_rope, f"{ROPE.keys} {_FIRST_LENGTH}"),
     same(resid_pdrop="hidden_dropout"),
-    only(attention_bias=False, mlp_bias=False),
-    moot("embd_pdrop"),
+    only(attention_bias=False, mlp_bias=False, lm_head_bias=False),
+    moot("embd_pdrop full_attn_mod interpolate_factor"),
     without=(ROPE,),
     inner={"self_attention.linear_qkv": "self_attn.qkv_proj", "mlp.linear_fc1": "mlp.gate_up_proj"},
 )

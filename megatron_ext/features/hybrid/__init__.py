@@ -214,7 +214,7 @@ class Hybrid(Feature):
             return
         for feature in command.active:
             if feature is not self and _extends_a_gpt(feature):
-                yield f"{feature.name} needs a GPT, not a hybrid model."
+                yield f"a hybrid model does not support {feature.name}. Use a GPT."
         yield from command.refusing(_ONLY_FOR_A_GPT, "a hybrid model")
         if self.args.normalization == "LightopRMSNorm":
             yield "a hybrid model does not support LightopRMSNorm. Use RMSNorm."

@@ -8,6 +8,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from megatron_ext.models.builder import GPTBuilder, GPTConfig
+from megatron_ext.models.embedding import embed
 from megatron_ext.models.gpt import GPT
 
 
@@ -52,7 +53,7 @@ class PromptedGPT(GPT):
 
         assert self.embedding is not None
         with self.embedding.word_embeddings.register_forward_hook(fill_in):
-            embedded, rotary = self.embed(ids.clamp(min=0), positions)
+            embedded, rotary = embed(self, ids.clamp(min=0), positions)
         hidden = self.decoder(embedded, documents, rotary_pos_emb=rotary)[places]
         tied = self.share_embeddings_and_output_weights
         share, _ = self.output_layer(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron_ext.arguments.command import Command
+from megatron_ext.arguments.options import flag_of
 from megatron_ext.convert.compressed.quantizer import Quantizer
 from megatron_ext.convert.compressed.scheme import Scheme
 from megatron_ext.convert.exporting import Exporter
@@ -47,9 +48,12 @@ class Recipe:
                 f"this model exports as {exporter.family.model_type}, whose layers are Conv1D "
                 "modules. vLLM and transformers quantize only Linear ones."
             )
-        variants = variants_of(exporter.export.model)
-        if variants or exporter.family.packings:
+        if exporter.family.packings:
             raise UsageError(f"quantize does not know the layers of {exporter.family.model_type}.")
+        # The others are added to a whole model, and this one has a layer at a time.
+        if variants := variants_of(exporter.export.model).keys() - {"latent_yarn_beta_fast"}:
+            flags = ", ".join(map(flag_of, sorted(variants)))
+            raise UsageError(f"quantize does not support this model's {flags}.")
         kinds = _chosen(options, exporter)
         widths = {link.module.columns or 0 for link in exporter.plan if link.module.name in kinds}
         bounds = bounds_of(exporter.export.model, "input")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -20,6 +21,9 @@ from megatron_ext.rules.variants import (
     variants_of,
     with_separate_norms,
 )
+
+if TYPE_CHECKING:
+    from megatron_ext.convert.exporting import Export
 
 # These build other layers, or call a layer's parts past the layer.
 _UNSUPPORTED = """
@@ -62,6 +66,12 @@ class Variants(Feature):
             yield from command.refusing(_UNSUPPORTED, command.spell(next(iter(chosen))))
         if self._splits_norms:
             yield from command.refusing(NOT_WITH_SEPARATE_NORMS, command.spell("norm_placement"))
+        first = (args.longrope_lengths or [math.inf])[0]
+        if (args.seq_length or 0) > first >= (args.max_position_embeddings or 0):
+            yield (
+                f"{command.spell('seq_length')} needs LongRoPE's long factors. Pass "
+                f"--max-position-embeddings {args.seq_length}, which brings them."
+            )
         needs = self._needs()
         for dest in chosen:
             yield from command.refusing(_NOT_WITH.get(dest, ""), command.spell(dest))
@@ -112,6 +122,14 @@ class Variants(Feature):
 
     def model_hooks(self) -> list[ModelHook]:
         return [self._change]
+
+    def for_export(self, export: Export) -> None:
+        first = (export.model.longrope_lengths or [math.inf])[0]
+        if export.model.max_position_embeddings > first:
+            export.caveats.append(
+                "the run had LongRoPE's long factors for every text. transformers takes the short "
+                f"ones for a text of up to {first} tokens, and then computes something else."
+            )
 
     def _change(self, model: Any) -> None:
         args = self.args

@@ -83,6 +83,8 @@ def experts_that_round(monkeypatch):
         ("llama3-tied", "--scheme w8a8 --weight-scales tensor --activation-scales tensor"),
         ("llama-biases-linear", "--scheme fp8 --activation-scales static"),
         ("qwen3-yarn", "--scheme fp8 --linears qkv fc2 --skip-layers 1:fc2"),
+        ("phi3-plain", "--scheme fp8"),
+        ("qwen2-moe", "--scheme w8a16"),
         ("mixtral", "--scheme w4a16 --weight-scales channel"),
         ("qwen3-moe-mixed", "--scheme fp8"),
         ("deepseek-v3-mtp", "--scheme fp8"),
@@ -289,6 +291,8 @@ def test_a_model_that_cannot_be_quantized_or_trained_is_refused(
 ):
     command = f"quantize --scheme fp8 --output {tmp_path}/out"
     assert "Conv1D" in refusal(f"{command} --load {imported('gpt2')[1]}")
+    assert "--norm-placement" in refusal(f"{command} --load {imported('olmo2')[1]}")
+    assert "layers of gpt_oss" in refusal(f"{command} --load {imported('gpt-oss')[1]}")
     assert "quantized already" in refusal(f"{command} --hf-model {static}")
     assert "evaluated but not trained" in attempt(tune, import_of(static), f"--data-path {text}")
 
