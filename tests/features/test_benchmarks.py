@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import shlex
+from unittest import mock
 
 import pytest
 
@@ -155,6 +156,18 @@ def test_a_fault_in_a_late_example_shows_before_the_first_step(
     assert "lm-eval warns: Label index" in capsys.readouterr().err
     tune(chat_model[1], run, "--task-limit 1")
     assert "--task-limit has changed" in capsys.readouterr().err
+
+
+def test_the_batch_size_reaches_the_scoring(chat_model, task_folder, text):
+    from megatron_ext.features.benchmarks import harness_model
+
+    tasks = f"--tasks {task_folder}/choice.yaml"
+    run = f"--data-path {text} --split 8,2,0 --eval-iters 1 --train-iters 1 {tasks}"
+    scoring = mock.Mock(wraps=harness_model.score_continuations)
+    with mock.patch.object(harness_model, "score_continuations", scoring):
+        tune(chat_model[1], run, "--task-batch-size 3")
+        scores(f"--load {chat_model[1]} {tasks} --batch-size 5")
+    assert {call.args[2] for call in scoring.call_args_list} == {3, 5}
 
 
 def test_a_group_can_be_given_as_its_file(chat_model, task_folder, plain, tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 
 from megatron_ext.cli import main
 from megatron_ext.features.serving import serve_command
+from megatron_ext.features.serving.chat_command import _CONTROL
 from megatron_ext.features.serving.text import Answer, Decoder
 from megatron_ext.inference.decoding.engine import Engine
 from megatron_ext.inference.model import LanguageModel
@@ -344,3 +345,18 @@ def test_chat_outlasts_its_positions_and_an_interrupt(chat_model, capsys):
         chatted(f"--load {chat_model[1]} --max-new-tokens 20 --min-new-tokens 20", ["a"] * 4)
     notes = capsys.readouterr().err
     assert notes.count("has reached --max-new-tokens") == 3 and "oldest messages" in notes
+
+
+def test_a_template_file_replaces_the_tokenizers(chat_model, greedy, tmp_path):
+    (tmp_path / "template").write_text("<s>{{ messages[-1].content }}")
+    flags = f"--load {chat_model[1]} --chat-template {tmp_path}/template"
+
+    def use(root):
+        body = {"messages": QUESTION, "temperature": 0, "max_tokens": 4}
+        answer = requests.post(f"{root}/v1/chat/completions", json=body).json()
+        return answer["choices"][0]["message"]["content"]
+
+    expected = greedy("the cat", 4)
+    assert while_serving(flags, use) == expected != greedy(QUESTION, 4)
+    printed = chatted(f"{flags} --max-new-tokens 4", ["the cat"])
+    assert printed == _CONTROL.sub("", expected) + "\n"

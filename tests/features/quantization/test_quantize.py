@@ -171,6 +171,30 @@ def test_saved_statistics_stand_in_for_the_data(imported, static, tmp_path, refu
     assert "was measured on other weights" in refusal(other)
 
 
+@pytest.mark.parametrize(
+    ("flags", "shape", "dtype", "inputs"),
+    [
+        ("--scheme w8a8", (32, 1), torch.float32, "token"),
+        ("--scheme w8a16 --group-size 8 --dtype bfloat16", (32, 6), torch.bfloat16, None),
+        (
+            "--scheme fp8 --weight-scales tensor --activation-scales tensor",
+            (1,),
+            torch.float32,
+            "tensor",
+        ),
+    ],
+)
+def test_the_flags_choose_the_scales(imported, tmp_path, flags, shape, dtype, inputs):
+    quantize(imported("llama")[1], tmp_path / "out", flags)
+    scale = load_file(tmp_path / "out/model.safetensors")[
+        "model.layers.0.mlp.down_proj.weight_scale"
+    ]
+    config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    activations = config["config_groups"]["group_0"]["input_activations"]
+    assert (scale.shape, scale.dtype) == (shape, dtype)
+    assert (activations and activations["strategy"]) == inputs
+
+
 def test_what_is_left_out_stays_as_it_was(imported, tmp_path, capsys):
     source, base = imported("mixtral")
     flags = "--scheme w8a8 --linears out fc2 --skip-layers 0,1:OUT"
