@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"ranks", "te_ranks"} & set(item.fixturenames):
             item.add_marker("slow")
+    # They take minutes in one process. At the end, the other would have nothing to do meanwhile.
+    items.sort(key=lambda item: item.path.name != "test_browser.py")
 
 
 def pytest_collection_finish():

@@ -52,8 +52,10 @@ class Verdict:
     """What it draws from each corpus."""
 
 
-def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
-    """Adds to the command's problems and notices."""
+def validate_for_cluster(
+    command: Command, skip_files: bool, cluster: Machine | None = None
+) -> Verdict:
+    """Adds to the command's problems and notices. By default, the cluster has everything."""
     args = command.args
     command.loads_weights = False
     if not command.given("world_size"):
@@ -82,7 +84,7 @@ def validate_for_cluster(command: Command, skip_files: bool) -> Verdict:
     on_cpu = args.device == "cpu"
     if not on_cpu:
         command.notices += _refused_connections(command)
-    machine = Machine(gpus=0, transformer_engine=False) if on_cpu else Machine.cluster()
+    machine = Machine(gpus=0, transformer_engine=False) if on_cpu else cluster or Machine.cluster()
     configs = None
     with collecting(command.problems):
         configs = prepare(command, machine)

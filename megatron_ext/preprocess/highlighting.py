@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def show_conversations(
             f"  lengths  {least:,.0f} to {most:,.0f}; median {median:,.0f}, "
             f"95% up to {most_of_all:,.0f}",
         ]
-    for row in np.unique(np.linspace(0, file.rows - 1, min(samples, file.rows), dtype=int)):
+    for row in sample_rows(file, samples):
         for example in map(file.__getitem__, file.examples_of(row, row + 1)):
             counts = f"{len(example.tokens):,} tokens, {example.is_answer.sum():,} trained"
             lines.append(f"  row {row + 1:,}: {counts}")
@@ -38,16 +39,27 @@ def show_conversations(
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _highlighted(example: Example, tokenizer: Tokenizer) -> str:
+def sample_rows(file: TokenizedFile, count: int) -> list[int]:
+    """Spread evenly from the first row to the last."""
+    return np.unique(np.linspace(0, file.rows - 1, min(count, file.rows), dtype=int)).tolist()
+
+
+def stretches(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+    """An example's text in parts, each with whether its tokens are trained."""
     borders = [0, *np.flatnonzero(np.diff(example.is_answer)) + 1, len(example.tokens)]
-    parts = []
     shown = ""
     for start, end in itertools.pairwise(borders):
         # From the start each time: alone, a part could lose its leading space.
         text = tokenizer.detokenize(example.tokens[:end].tolist(), skip_special_tokens=False)
-        part = printable(text[len(shown) :])
+        yield text[len(shown) :], bool(example.is_answer[start])
         shown = text
-        if example.is_answer[start]:
+
+
+def _highlighted(example: Example, tokenizer: Tokenizer) -> str:
+    parts = []
+    for text, is_trained in stretches(example, tokenizer):
+        part = printable(text)
+        if is_trained:
             part = f"{_OPEN}{part}{_CLOSE}"
             part = f"{_GREEN}{part}{_PLAIN}" if sys.stdout.isatty() else part
         parts.append(part)

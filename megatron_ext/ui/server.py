@@ -13,21 +13,24 @@ from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from megatron_ext.errors import UsageError
-from megatron_ext.ui.page import Page
-from megatron_ext.ui.preview import Previewer
-
-_STYLE = """
-    .fixed textarea { font-family: monospace; font-size: 12px; }
-    #log textarea, #plan textarea { white-space: pre; overflow: auto !important; }
-    .gradio-container { --block-info-text-color: #777; }
-    .field .info-text { min-height: 4.6em; }
-"""
+from megatron_ext.ui import children
+from megatron_ext.ui.page import build_page
+from megatron_ext.ui.texts import asset
 
 
 def serve(host: str, port: int, root: Path, password: str | None) -> None:
-    blocks = Page(root, Previewer()).blocks
     try:
-        blocks.launch(
+        page = build_page(root)
+        _launch(page, host, port, password)
+        print(f"the page is at http://{host}:{port}. Ctrl-C closes it, and runs go on.", flush=True)
+        page.block_thread()
+    finally:
+        children.end_all()
+
+
+def _launch(page: gr.Blocks, host: str, port: int, password: str | None) -> None:
+    try:
+        page.launch(
             server_name=host,
             server_port=port,
             share=False,
@@ -37,15 +40,13 @@ def serve(host: str, port: int, root: Path, password: str | None) -> None:
             footer_links=[],
             # The default theme fetches its fonts from the web.
             theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-            css=_STYLE,
+            css=asset("page.css"),
             quiet=True,
             prevent_thread_lock=True,
             **_access_control(host, password),
         )
     except OSError as error:
         raise UsageError(f"cannot listen on {host}:{port}. Choose another --port.") from error
-    print(f"the page is at http://{host}:{port}. Ctrl-C closes it, and runs go on.", flush=True)
-    blocks.block_thread()
 
 
 def _access_control(host: str, password: str | None) -> dict[str, Any]:

@@ -1,69 +1,42 @@
-"""The page's words, in English and in Chinese. A flag's help is the parser's, in English."""
+"""The page's words, in English and in Chinese. They are in `assets/en.toml` and `zh.toml`."""
 
-LANGUAGES = ("English", "中文")
+import functools
+import re
+import tomllib
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
 
-TEXTS = {
-    "set_up": ("Set up", "配置"),
-    "runs": ("Runs", "运行"),
-    "try": ("Try a prompt", "试用提示词"),
-    "recipe": ("Recipe", "配方"),
-    "data": ("Data", "数据"),
-    "layout": ("Layout", "并行布局"),
-    "advanced": ("Advanced settings", "高级设置"),
-    "data_path": ("Data path", "数据路径"),
-    "tokenizer_type": ("Tokenizer type", "分词器类型"),
-    "tokenizer_model": ("Tokenizer", "分词器"),
-    "split": ("Split", "数据划分"),
-    "sft": ("Conversations (SFT)", "对话微调 (SFT)"),
-    "pretrained_checkpoint": ("Start from a checkpoint", "起始检查点"),
-    "world_size": ("Processes", "进程数"),
-    "device": ("Device", "设备"),
-    "tensor_model_parallel_size": ("Tensor parallel", "张量并行"),
-    "pipeline_model_parallel_size": ("Pipeline parallel", "流水线并行"),
-    "context_parallel_size": ("Context parallel", "上下文并行"),
-    "expert_model_parallel_size": ("Expert parallel", "专家并行"),
-    "micro_batch_size": ("Micro-batch size", "微批大小"),
-    "global_batch_size": ("Global batch size", "全局批大小"),
-    "optimizer": ("Optimizer", "优化器"),
-    "lr": ("Learning rate", "学习率"),
-    "weight_decay": ("Weight decay", "权重衰减"),
-    "log_interval": ("Logging interval", "日志间隔"),
-    "lr_decay_style": ("Learning-rate schedule", "学习率调度"),
-    "lr_warmup_fraction": ("Warm-up ratio", "预热比例"),
-    "train_iters": ("Maximum steps", "最大步数"),
-    "truncation_strategy": ("Truncation strategy", "截断策略"),
-    "eval_micro_batch_size": ("Validation batch size", "验证批大小"),
-    "clip_grad": ("Gradient clipping", "梯度裁剪"),
-    "predict_with_generate": ("Generation metrics", "生成指标"),
-    "sharding": ("Sharding preset", "分片预设"),
-    "extra": ("Extra parameters, as JSON or --flag value", "其他参数 (JSON 或 --flag value)"),
-    "gpu_memory": ("GPU memory, GB", "显存 (GB)"),
-    "skip_files": ("The files are on another machine", "文件位于其他机器"),
-    "check": ("Check", "检查"),
-    "start": ("Start here", "在本机启动"),
-    "findings": ("Findings", "检查结果"),
-    "no_errors": ("ok: no errors.", "通过: 没有错误。"),
-    "plan": ("Memory plan", "内存规划"),
-    "command": ("Command", "命令"),
-    "config": ("YAML", "YAML"),
-    "slurm": ("SLURM script", "SLURM 脚本"),
-    "run": ("Run", "运行记录"),
-    "state": ("State", "状态"),
-    "running": ("running", "运行中"),
-    "stopping": ("saving and stopping; Stop again kills it", "正在保存并停止; 再次点击将强制结束"),
-    "stopped": ("stopped", "已停止"),
-    "failed": ("failed: see the log", "已失败: 请查看日志"),
-    "ended": ("ended", "已结束"),
-    "stop": ("Stop", "停止"),
-    "loss": ("Loss", "损失"),
-    "log": ("Log", "日志"),
-    "checkpoint": ("Checkpoint", "检查点"),
-    "prompt": ("Prompt", "提示词"),
-    "new_tokens": ("New tokens", "生成长度"),
-    "generate": ("Generate", "生成"),
-    "continuation": ("Continuation", "续写结果"),
-}
+LANGUAGES = {"en": "English", "zh": "中文"}
 
 
-def say(key: str, language: str = LANGUAGES[0]) -> str:
-    return TEXTS[key][LANGUAGES.index(language)]
+def asset(name: str) -> str:
+    return resources.files(__package__).joinpath("assets", name).read_text("utf-8")
+
+
+@functools.cache
+def catalog(language: str) -> dict[str, dict[str, str]]:
+    return tomllib.loads(asset(f"{language}.toml"))
+
+
+@dataclass(frozen=True)
+class Translator:
+    """`say("runs.stop")` is the text `stop` of the table `[runs]`."""
+
+    language: str = "en"
+
+    def __call__(self, key: str, **values: Any) -> str:
+        table, name = key.split(".")
+        text = catalog(self.language)[table][name]
+        return text.format(**values) if values else text
+
+    def has(self, key: str) -> bool:
+        table, name = key.split(".")
+        return name in catalog(self.language).get(table, {})
+
+    def message(self, text: str) -> str:
+        """A message of `check` or `plan`. It stays in English unless `[messages]` has it."""
+        for pattern, translation in catalog(self.language).get("messages", {}).items():
+            if found := re.fullmatch(pattern, text, re.DOTALL):
+                return translation.format(*found.groups())
+        return text

@@ -63,12 +63,14 @@ def printed(words):
 
 
 def save_page_run():
-    from megatron_ext.ui.runs import start_run
+    from megatron_ext.ui.runs import page_flags, start_run
 
-    run = start_run(Path("page"), runs.PLAIN.split()[1:], 1, None)
-    while run.living():
+    folder = Path("page/plain").absolute()
+    words = [*runs.PLAIN.split()[1:], f"--save={folder}/checkpoints", *page_flags(folder)]
+    run = start_run(folder, words, 1, f"{folder}/checkpoints", 5)
+    while run.is_going():
         time.sleep(1)
-    return run.losses()
+    return runs.page_losses(run)
 
 
 def save_runs():

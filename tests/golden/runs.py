@@ -101,3 +101,9 @@ def _facts(action):
     if action.required:
         facts["required"] = True
     return json.loads(json.dumps(facts, default=str))
+
+
+def page_losses(run):
+    from megatron_ext.ui.curves import curves_of
+
+    return [[*point, curve.split] for curve in curves_of([run], "loss") for point in curve.points]

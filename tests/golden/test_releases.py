@@ -10,6 +10,7 @@ import pytest
 
 from megatron_ext.cli import main
 from megatron_ext.data.corpus import Corpus
+from megatron_ext.ui.run_status import status_of
 from megatron_ext.ui.runs import find_runs
 from tests.golden import runs
 from tests.harness.runs import attempt
@@ -144,8 +145,10 @@ def test_a_corpus_has_its_texts_and_its_record(files):
 
 def test_the_page_shows_its_run(files, expected):
     (run,) = find_runs(files / "page").values()
-    assert run.state == "ended" and run.checkpoints.endswith("checkpoints")
-    assert [list(point) for point in run.losses()] == expected["page"]
+    status = status_of(run)
+    assert (status.state, status.step, status.steps) == ("finished", 5, 5)
+    assert run.record().save.endswith("checkpoints")
+    assert runs.page_losses(run) == expected["page"]
 
 
 def released_flags(release):

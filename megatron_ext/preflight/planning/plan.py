@@ -116,6 +116,7 @@ def plan(argv: Sequence[str]) -> tuple[dict[str, Any], PlanOptions]:
             "checkpoint_bytes": job.checkpoint_bytes(has_frozen_weights=not freezes_base(command)),
             "total_tokens": size.total_tokens if _has_length(command) else None,
             "world_size": args.world_size,
+            "global_batch_size": args.global_batch_size,
             "usable_bytes": round(cluster.usable_bytes),
             "kernels": args.transformer_impl,
             "fp8": bool(args.fp8),

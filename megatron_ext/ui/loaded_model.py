@@ -1,0 +1,131 @@
+"""The model of the Try tab: `megatron-ext serve` in a helper process, and a client for it."""
+
+import json
+import os
+import re
+import runpy
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from megatron_ext.checkpoints.folders import tracked_step
+from megatron_ext.errors import UsageError
+from megatron_ext.toolkit.local_ranks import make_local_rank
+from megatron_ext.ui import children
+
+_ADDRESS = re.compile(r"^serving model at (http://\S+)/v1$", re.MULTILINE)
+_USUAL_ANSWER = 256
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    step: int | None
+    positions: int
+    has_template: bool
+    process: BaseProcess
+    client: httpx.Client
+
+    def answer(self, request: dict[str, Any]) -> Iterator[str]:
+        """The pieces of the answer to a request with `messages` or with a `prompt`."""
+        is_chat = "messages" in request
+        route = "/v1/chat/completions" if is_chat else "/v1/completions"
+        limit = request.get("max_tokens") or min(_USUAL_ANSWER, self.positions // 2)
+        body = request | {"max_tokens": limit, "stream": True}
+        try:
+            with self.client.stream("POST", route, json=body) as response:
+                if response.is_error:
+                    raise UsageError(json.loads(response.read())["error"]["message"])
+                for line in response.iter_lines():
+                    if line.startswith("data: {"):
+                        yield _text_of(json.loads(line.removeprefix("data: ")), is_chat)
+        except httpx.TransportError as error:
+            raise UsageError("the model's process has ended. Load the model again.") from error
+
+
+def _text_of(event: dict[str, Any], is_chat: bool) -> str:
+    if "error" in event:
+        raise UsageError(event["error"]["message"])
+    choice = event["choices"][0]
+    return (choice["delta"].get("content") if is_chat else choice["text"]) or ""
+
+
+class ModelSlot:
+    """Holds one model at a time, for all who have the page open."""
+
+    def __init__(self) -> None:
+        self._served: Served | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def served(self) -> Served | None:
+        served = self._served
+        return served if served and served.process.is_alive() else None
+
+    def holding(self, name: str) -> Served:
+        """Load a model, unless it is the one that is loaded."""
+        with self._lock:
+            served = self.served
+            return served if served and served.name == name else self.load(name)
+
+    def load(self, name: str) -> Served:
+        with self._lock:
+            self.unload()  # First: a GPU may not have room for both.
+            self._served = _start(name)
+            return self._served
+
+    def unload(self) -> None:
+        with self._lock:
+            served, self._served = self._served, None
+            if served:
+                served.process.kill()
+                served.process.join()
+                served.client.close()
+
+
+def _start(name: str) -> Served:
+    path = Path(os.path.expanduser(name))
+    is_checkpoint = path.exists() and not (path / "config.json").exists()
+    step = None
+    with suppress(UsageError, OSError):
+        step = tracked_step(path)
+    key = secrets.token_urlsafe()  # Other users of this machine can reach its port.
+    words = [f"--load={path}" if is_checkpoint else f"--hf-model={path}"]
+    words += ["--port=0", "--served-model-name=model", "--batch-size=2"]
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        process = children.CONTEXT.Process(target=_serve, args=(words, key, log.name))
+        process.start()
+        output = ""
+        while not (found := _ADDRESS.search(output)):
+            process.join(0.2)
+            has_ended = not process.is_alive()
+            output += log.read()
+            if has_ended:
+                errors = re.findall(r"^error: (.*)", output, re.MULTILINE)
+                raise UsageError(*errors or [output[-1000:] or "the model's process was killed."])
+    headers = {"Authorization": f"Bearer {key}"}
+    # No proxy stands between two processes of one machine.
+    client = httpx.Client(base_url=found[1], headers=headers, timeout=None, trust_env=False)
+    positions = client.get("/v1/models/model").json()["max_model_len"]
+    has_template = bool(client.get("/tokenizer_info").json()["chat_template"])
+    return Served(name, step, positions, has_template, process, client)
+
+
+def _serve(words: list[str], key: str, log: str) -> None:
+    children.end_with_the_server()
+    make_local_rank(0, 1)
+    os.environ["MEGATRON_EXT_API_KEY"] = key
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    sys.argv = ["megatron-ext", "serve", *words]
+    runpy.run_module("megatron_ext", run_name="__main__")

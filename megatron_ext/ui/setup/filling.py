@@ -1,0 +1,176 @@
+"""From a command's words to a filled-in form: a pasted command, or a layout that was clicked."""
+
+import dataclasses
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from megatron_ext.arguments.settings import Setting, split_words
+from megatron_ext.data.blends import is_weight
+from megatron_ext.errors import UsageError
+from megatron_ext.preflight.script.words import read_words
+from megatron_ext.ui.setup.bash import Script
+from megatron_ext.ui.setup.fields import FIELDS, TASKS, Field, Form, Kind, empty_form, parsed
+from megatron_ext.ui.setup.form import extra_parameters, paths_in
+
+_SUB_COMMANDS = ("train", "check", "plan", "rehearse")
+_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_TRAINS = re.compile(r"--(micro.batch.size|config|yaml.cfg|hf.model|num.layers|data.path)(=.*)?")
+_OF_THE_PAGE = ("target", "name", "gpu_memory", "skip_files")
+
+
+def pasted(text: str, form: Form) -> Form:
+    """The form of the training command in `text`. Only the right column's fields are kept."""
+    launcher, words = _training_call(text)
+    settings = [_with_dashes(each) for each in split_words(words)]
+    filled = empty_form() | {name: form[name] for name in _OF_THE_PAGE}
+    filled["world_size"] = _world_size(launcher)
+    return _with_settings(filled, _take_choices(filled, settings))
+
+
+def with_layout(form: Form, flags: str, removed: list[str]) -> Form:
+    """`flags` and `removed` are those of one of `plan`'s layouts."""
+    new = split_words(shlex.split(flags))
+    replaced = {_dest(flag) for flag in [*removed, *(each.flag for each in new)]}
+    words, unset = extra_parameters(form)
+    kept = [each for each in split_words(words) if _dest(each.flag) not in replaced]
+    filled = form | {name: FIELDS[name].first for name in replaced & FIELDS.keys()}
+    if form["source"] == "recipe":
+        recipe = parsed(f"--config={form['recipe']}")
+        left_out = [
+            recipe.flag(dest) for dest in [*unset, *map(_dest, removed)] if recipe.given(dest)
+        ]
+        filled["leave_out"] = " ".join(dict.fromkeys(form["leave_out"].split() + left_out))
+    return _with_settings(filled, kept + new)
+
+
+def _training_call(text: str) -> tuple[list[str], list[str]]:
+    """The words up to the program, and the program's own."""
+    script = Script(text)
+    commands: list[list[str]] = []
+    for words in script.commands():
+        if commands and words[0].startswith("--"):  # Flags, one to a line, without backslashes.
+            commands[-1] += words
+        else:
+            commands.append(words)
+    calls = [call for words in commands if (call := _split_at_program(words))]
+    if len(calls) > 1:
+        raise UsageError("the text has several training commands. Paste one of them.")
+    if calls:
+        return calls[0]
+    # Only the part of a script that defines its groups of flags.
+    groups = [
+        each if len(each) > 1 else " ".join(each).split() for each in script.variables.values()
+    ]
+    groups = [group for group in groups if group and _dest(group[0]) in parsed().actions]
+    if not groups:
+        raise UsageError("the text has no training command, and no flags.")
+    return [], list(itertools.chain(*groups))
+
+
+def _split_at_program(words: list[str]) -> tuple[list[str], list[str]] | None:
+    if words[0].startswith("--"):
+        return [], words
+    if words[0] in ("echo", "printf"):
+        return None
+    for place, word in enumerate(words):
+        name, rest = os.path.basename(word), words[place + 1 :]
+        if name in ("megatron-ext", "megatron_ext"):
+            return (words[:place], rest[1:]) if rest and rest[0] in _SUB_COMMANDS else None
+        is_a_run = name.startswith("pretrain_") or any(map(_TRAINS.fullmatch, rest))
+        is_a_program = name.endswith(".py") and not name.startswith("-")
+        if is_a_program and is_a_run and not "".join(rest[:1]).endswith(".py"):
+            return words[:place], rest
+    return None
+
+
+def _world_size(launcher: list[str]) -> str:
+    """Empty unless it is torchrun, and its sizes are plain numbers."""
+    places = [place for place, word in enumerate(launcher) if os.path.basename(word) in _TORCHRUN]
+    if not places:
+        return ""
+    options = read_words(launcher[places[-1] + 1 :], ["standalone", "m", "use-env"])
+    sizes = options.value("nnodes") or "1", options.value("nproc-per-node") or "1"
+    if all(map(str.isdecimal, sizes)):
+        return str(int(sizes[0]) * int(sizes[1]))
+    return " x ".join(sizes)  # The form marks it, and the user works it out.
+
+
+def _take_choices(form: Form, settings: list[Setting]) -> list[Setting]:
+    """Set the fields that decide which others are shown. Returns the settings that are left."""
+    last = {each.flag: each for each in settings}
+    taken = []
+
+    def value(flag: str) -> str:
+        return " ".join(last[flag].values) if flag in last else ""
+
+    configs = [each for each in settings if each.flag == "--config"]
+    if "--hf-model" in last:
+        form["source"] = "hf_model"
+    elif {"--pretrained-checkpoint", "--use-checkpoint-args"} <= last.keys() and not configs:
+        form["source"] = "checkpoint"
+        taken.append("--use-checkpoint-args")
+    elif len(configs) == 1 and value("--config") in FIELDS["recipe"].choices:
+        form["recipe"] = value("--config")
+        taken.append("--config")
+    else:
+        form["source"] = "flags"
+    if value("--task") in TASKS:
+        form["task"] = value("--task")
+        taken.append("--task")
+    elif "--sft" in last:
+        form["task"] = "sft"
+        taken.append("--sft")
+    form["lora"] = "--lora-rank" in last
+    # These belong to check and plan, whose commands can be pasted too.
+    if "--skip-files" in last:
+        form |= {"skip_files": True, "target": "cluster"}
+    form["gpu_memory"] = value("--gpu-memory-gb") or form["gpu_memory"]
+    taken += ["--skip-files", "--gpu-memory-gb", "--search"]
+    return [each for each in settings if each.flag not in taken]
+
+
+def _with_settings(form: Form, settings: Iterable[Setting]) -> Form:
+    """Each setting goes into its field. Those that have none become the extra parameters."""
+    fields = {f.flag: f for f in FIELDS.values() if f.is_flag and f.applies(form)}
+    filled = dict(form)
+    lines: list[Setting] = []
+    for setting in settings:
+        field = fields.get(setting.flag)
+        value = _as_value(field, setting.values) if field else None
+        if field:  # As on a command line, the last one wins.
+            lines = [each for each in lines if each.flag != setting.flag]
+            filled[field.name] = field.first if value is None else value
+        if value is None:
+            lines.append(setting)
+    texts = (shlex.join(each.words if each.flag else each.values) for each in lines)
+    return filled | {"extra": "\n".join(texts)}
+
+
+def _as_value(field: Field, values: tuple[str, ...]) -> Any:
+    """`None` if the field cannot hold just these words."""
+    if field.kind is Kind.SWITCH:
+        return None if values else True
+    if not values or not all(values) or (field.choices and not set(values) <= set(field.choices)):
+        return None
+    if field.kind is Kind.TICKS:
+        return list(values)
+    if field.kind is not Kind.PATHS:
+        return values[0] if len(values) == 1 else None
+    is_blend = len(values) > 2 and all(map(is_weight, values[::2]))
+    text = "\n".join(" ".join(line) for line in itertools.batched(values, 2 if is_blend else 1))
+    return text if paths_in(text) == [*map(os.path.expanduser, values)] else None
+
+
+def _with_dashes(setting: Setting) -> Setting:
+    dashed = setting.flag.replace("_", "-")
+    is_known = dashed in parsed().parser._option_string_actions
+    return dataclasses.replace(setting, flag=dashed) if is_known else setting
+
+
+def _dest(flag: str) -> str:
+    action = parsed().parser._option_string_actions.get(flag.partition("=")[0].replace("_", "-"))
+    return action.dest if action else flag
