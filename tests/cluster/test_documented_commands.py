@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import string
 
 import pytest
 
@@ -11,6 +10,7 @@ from megatron_ext.cli import main
 from megatron_ext.preflight.check import check
 from tests.convert.tiny_models import save_tokenizer
 from tests.harness.corpora import write_corpus
+from tests.harness.docs import PAGES, command_lines
 from tests.harness.plugins import forget_plugins
 from tests.harness.processes import ROOT
 
@@ -23,19 +23,16 @@ _YOUR_FLAGS = "--config llama3-8b --data-path corpus_text_document"
 
 
 def commands_in(page):
-    variables = {}
-    for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL):
-        for line in re.sub(r"\s*\\\n\s*", " ", block).splitlines():
-            if assignment := re.fullmatch(r'([A-Z]+)="(.*)"', line):
-                variables[assignment[1]] = assignment[2]
-            elif found := _STARTS.search(line):
-                flags = found["flags"] or f"--config {found['recipe']}"
-                yield string.Template(flags.removesuffix("|")).substitute(variables)
+    for line in command_lines(page):
+        if found := _STARTS.search(line):
+            yield found["flags"] or f"--config {found['recipe']}"
 
 
+# A walk-through's commands need the files of the steps before. scripts/checks runs those whole.
 COMMANDS = [
     pytest.param(flags, id=f"{page.stem}-{number}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
+    if not page.name.startswith(("walkthrough", "CONTRIBUTING"))
     for number, flags in enumerate(commands_in(page))
 ]
 
