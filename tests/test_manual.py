@@ -85,7 +85,7 @@ def test_blocks_are_bash_and_scripts_have_their_flags(page):
         if found := re.search(r"python (scripts/\S+)(.*)", line):
             source = (ROOT / found[1]).read_text()
             unknown = [flag for flag in re.findall(r"--[\w-]+", found[2]) if flag not in source]
-            assert not unknown or "sys.argv[1:]" in source  # Such a script hands them to a run.
+            assert not unknown or "parse_known_args" in source  # Such a script hands them to a run.
 
 
 def anchors(page):

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from megatron_ext.errors import UsageError
 from megatron_ext.files import metrics as metrics_file
-from megatron_ext.files.metrics_reader import read_metrics, series
+from megatron_ext.files.metrics_reader import read_metrics
 from megatron_ext.ui.markup import Html, joined, tag
 from megatron_ext.ui.runs import Run
 from megatron_ext.ui.texts import Translator
 
 Point = tuple[int, float]
+Series = tuple[list[Point], float]
+"""The points that can be drawn, and the latest value, which may be NaN."""
 
 _SPLITS = ("train", "validation")
 _NOT_METRICS = {"event", "step", "time"}
@@ -31,9 +33,10 @@ class Curve:
     split: str
     color: int
     points: list[Point]
+    latest: float
 
 
-def metrics_of(run: Run) -> dict[str, dict[str, list[Point]]]:
+def metrics_of(run: Run) -> dict[str, dict[str, Series]]:
     """By metric, and then by split."""
     path = run.folder / metrics_file.NAME
     try:
@@ -43,15 +46,21 @@ def metrics_of(run: Run) -> dict[str, dict[str, list[Point]]]:
 
 
 @functools.lru_cache(32)
-def _read(path: Path, *_version: int) -> dict[str, dict[str, list[Point]]]:
+def _read(path: Path, *_version: int) -> dict[str, dict[str, Series]]:
     records = read_metrics(path)
     names = dict.fromkeys(name for each in records for name in each if name not in _NOT_METRICS)
-    metrics: dict[str, dict[str, list[Point]]] = {}
+    metrics: dict[str, dict[str, Series]] = {}
     for name, split in itertools.product(names, _SPLITS):
-        points = zip(*series(records, split, name), strict=True)
+        values = {each["step"]: each[name] for each in records if _has(each, split, name)}
+        points = [(step, math.nan if value is None else value) for step, value in values.items()]
         if finite := [point for point in points if math.isfinite(point[1])]:
-            metrics.setdefault(name, {})[split] = thinned(finite)
+            metrics.setdefault(name, {})[split] = (thinned(finite), points[-1][1])
     return metrics
+
+
+def _has(record: metrics_file.Record, split: str, name: str) -> bool:
+    """The file has null for a number that is not finite."""
+    return record.get("event") == split and isinstance(record.get(name, ""), int | float | None)
 
 
 def thinned(points: list[Point]) -> list[Point]:
@@ -67,9 +76,9 @@ def thinned(points: list[Point]) -> list[Point]:
 
 def curves_of(runs: Sequence[Run], metric: str) -> list[Curve]:
     return [
-        Curve(run.folder.name, split, number % _COLORS, points)
+        Curve(run.folder.name, split, number % _COLORS, *series)
         for number, run in enumerate(runs)
-        for split, points in metrics_of(run).get(metric, {}).items()
+        for split, series in metrics_of(run).get(metric, {}).items()
     ]
 
 
@@ -138,5 +147,5 @@ def _line(curve: Curve, x: _Axis, y: _Axis) -> Html:
 
 def _legend_entry(curve: Curve, say: Translator) -> Html:
     sample = tag(f"span.sample.{curve.split}.color-{curve.color}")
-    latest = tag("b", f"{curve.points[-1][1]:.4g}")
+    latest = tag("b", f"{curve.latest:.4g}")
     return tag("li", sample, f"{curve.run} · {say(f'runs.{curve.split}')} ", latest)

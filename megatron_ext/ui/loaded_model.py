@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import secrets
+import signal
 import sys
 import tempfile
 import threading
@@ -12,8 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import httpx
 
@@ -24,6 +24,7 @@ from megatron_ext.ui import children
 
 _ADDRESS = re.compile(r"^serving model at (http://\S+)/v1$", re.MULTILINE)
 _USUAL_ANSWER = 256
+_ENDED = "the model's process has ended. Load the model again."
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Served:
                     if line.startswith("data: {"):
                         yield _text_of(json.loads(line.removeprefix("data: ")), is_chat)
         except httpx.TransportError as error:
-            raise UsageError("the model's process has ended. Load the model again.") from error
+            raise UsageError(_ENDED) from error
 
 
 def _text_of(event: dict[str, Any], is_chat: bool) -> str:
@@ -64,6 +65,8 @@ class ModelSlot:
 
     def __init__(self) -> None:
         self._served: Served | None = None
+        self._process: BaseProcess | None = None
+        """The latest to be started. It may still be loading."""
         self._lock = threading.RLock()
 
     @property
@@ -78,45 +81,59 @@ class ModelSlot:
             return served if served and served.name == name else self.load(name)
 
     def load(self, name: str) -> Served:
-        with self._lock:
+        with self._lock, tempfile.NamedTemporaryFile("r", errors="replace") as log:
             self.unload()  # First: a GPU may not have room for both.
-            self._served = _start(name)
+            key = secrets.token_urlsafe()  # Other users of this machine can reach its port.
+            path = os.path.expanduser(name)
+            process = children.CONTEXT.Process(target=_serve, args=(_flags(path), key, log.name))
+            process.start()
+            self._process = process
+            self._served = _connect(name, process, _await_address(process, log), key)
             return self._served
 
     def unload(self) -> None:
+        """It also ends a load that is under way."""
+        if self._process:
+            self._process.kill()
         with self._lock:
-            served, self._served = self._served, None
-            if served:
-                served.process.kill()
-                served.process.join()
-                served.client.close()
+            if self._process:
+                self._process.join()
+            if self._served:
+                self._served.client.close()
+            self._served = self._process = None
 
 
-def _start(name: str) -> Served:
-    path = Path(os.path.expanduser(name))
-    is_checkpoint = path.exists() and not (path / "config.json").exists()
-    step = None
-    with suppress(UsageError, OSError):
-        step = tracked_step(path)
-    key = secrets.token_urlsafe()  # Other users of this machine can reach its port.
-    words = [f"--load={path}" if is_checkpoint else f"--hf-model={path}"]
-    words += ["--port=0", "--served-model-name=model", "--batch-size=2"]
-    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        process = children.CONTEXT.Process(target=_serve, args=(words, key, log.name))
-        process.start()
-        output = ""
-        while not (found := _ADDRESS.search(output)):
-            process.join(0.2)
-            has_ended = not process.is_alive()
-            output += log.read()
-            if has_ended:
-                errors = re.findall(r"^error: (.*)", output, re.MULTILINE)
-                raise UsageError(*errors or [output[-1000:] or "the model's process was killed."])
+def _flags(path: str) -> list[str]:
+    is_checkpoint = os.path.exists(path) and not os.path.exists(f"{path}/config.json")
+    model = f"--load={path}" if is_checkpoint else f"--hf-model={path}"
+    return [model, "--port=0", "--served-model-name=model", "--batch-size=2"]
+
+
+def _await_address(process: BaseProcess, log: IO[str]) -> str:
+    output = ""
+    while not (found := _ADDRESS.search(output)):
+        process.join(0.2)
+        has_ended = not process.is_alive()
+        output += log.read()
+        if has_ended:
+            errors = re.findall(r"^error: (.*)", output, re.MULTILINE)
+            was_killed = process.exitcode == -signal.SIGKILL
+            raise UsageError(*errors or [_ENDED if was_killed else output[-1000:]])
+    return found[1]
+
+
+def _connect(name: str, process: BaseProcess, address: str, key: str) -> Served:
     headers = {"Authorization": f"Bearer {key}"}
     # No proxy stands between two processes of one machine.
-    client = httpx.Client(base_url=found[1], headers=headers, timeout=None, trust_env=False)
-    positions = client.get("/v1/models/model").json()["max_model_len"]
-    has_template = bool(client.get("/tokenizer_info").json()["chat_template"])
+    client = httpx.Client(base_url=address, headers=headers, timeout=None, trust_env=False)
+    try:
+        positions = client.get("/v1/models/model").json()["max_model_len"]
+        has_template = bool(client.get("/tokenizer_info").json().get("chat_template"))
+    except httpx.TransportError as error:
+        raise UsageError(_ENDED) from error
+    step = None
+    with suppress(UsageError, OSError):
+        step = tracked_step(os.path.expanduser(name))
     return Served(name, step, positions, has_template, process, client)
 
 

@@ -3,6 +3,10 @@
 import html
 from collections.abc import Iterable
 
+from megatron_ext.ui.texts import Translator
+
+_MOST_OPEN_NOTES = 3
+
 
 class Html(str):
     """Markup that is safe to show as it is."""
@@ -24,3 +28,13 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
         if value is not None
     )
     return Html(f"<{name}{written}>{joined(children)}</{name}>")
+
+
+def note_list(notices: list[str], say: Translator) -> Html:
+    """Many are folded away, unless one is a warning."""
+    if not notices:
+        return Html()
+    items = tag("ul.notes", *(tag("li", say.message(notice)) for notice in notices))
+    is_open = len(notices) <= _MOST_OPEN_NOTES or any("WARNING" in each for each in notices)
+    summary = tag("summary", say("findings.notes", count=len(notices)))
+    return tag("details", summary, items, open="" if is_open else None)

@@ -48,6 +48,8 @@ def build_page(root: Path) -> gr.Blocks:
         chat.connect(language, try_tab.select)
         set_up.started.change(_opening("runs"), set_up.started, [runs.chosen, tabs], **QUIETLY)
         runs.try_it.click(_opening("try"), runs.chosen, [chat.model, tabs], **QUIETLY)
+        if set_up.host.gpus:  # The run was planned with the whole GPU.
+            set_up.started.change(chat.slot.unload, **QUIETLY)
     return page
 
 

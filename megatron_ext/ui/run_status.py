@@ -55,14 +55,18 @@ def _status(run: Run) -> Status:
     log = run.log(record.log_start)
     lines = _STEP.findall(log)
     step, steps = map(int, lines[-1][:2]) if lines else (0, record.steps)
+    saved_step = None
+    with suppress(UsageError, OSError):
+        saved_step = tracked_step(record.save)
     if not is_going:
-        status = _after_the_end(run, log, reached_the_end=step == steps)
+        status = _after_the_end(
+            run, log, reached_the_end=bool(steps) and steps in (step, saved_step)
+        )
     elif run.was_stopped():
         status = Status("stopping")
     else:
         status = Status("running" if lines else "starting")
-    with suppress(UsageError, OSError):
-        status.saved_step = tracked_step(record.save)
+    status.saved_step = saved_step
     # The log has only every so many steps. The last save is at the very step where the run left.
     has_left = status.state in ("stopped", "finished")
     status.step = max(step, status.saved_step or 0) if has_left or not lines else step
@@ -76,13 +80,15 @@ def _status(run: Run) -> Status:
 def _after_the_end(run: Run, log: str, reached_the_end: bool) -> Status:
     # There is no code if the supervisor was killed too, or if an earlier release started the run.
     rank, code = run.ending() or (0, None)
-    if code is not None and code < 0:
+    if code in (-signal.SIGKILL, -signal.SIGTERM):
         if run.was_stopped():
             return Status("stopped", "unsaved")
         return Status("failed", "killed", f"{_signal_name(-code)} (rank {rank})")
     complaints = list(dict.fromkeys(_ERROR.findall(log))) or _EXCEPTION.findall(log)[-1:]
     if complaints and code != 0:
         return Status("failed", "message", "\n".join(complaints))
+    if code and code < 0:  # As after a CUDA fault, or a timeout of NCCL's.
+        return Status("failed", "aborted", f"{_signal_name(-code)} (rank {rank})")
     if code:
         return Status("failed", "exit_code", str(code))
     if early := _EARLY_EXIT.search(log):

@@ -7,6 +7,7 @@ outlives the page, and a page that is started later finds it again.
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -62,7 +63,9 @@ class Run:
         if not isinstance(stored.get("processes"), list):
             return Record()
         known = {each.name for each in fields(Record)}
-        return Record(**{key: value for key, value in stored.items() if key in known})
+        record = Record(**{key: value for key, value in stored.items() if key in known})
+        _follow_the_folder(record, self.folder.absolute())
+        return record
 
     def ending(self) -> tuple[int, int] | None:
         """The first rank that failed and its exit code, if the supervisor has written them."""
@@ -89,6 +92,14 @@ class Run:
             text = file.read().decode(errors="replace")
             return text.split("\n", 1)[-1] if tail > start else text
         return ""
+
+    def notes(self) -> list[str]:
+        """What the latest start has said about its command, before its first step."""
+        with suppress(OSError, UsageError), (self.folder / _LOG).open("rb") as file:
+            file.seek(self.record().log_start)
+            head = file.read(_LOG_BYTES).decode(errors="replace")
+            return list(dict.fromkeys(re.findall(r"^note: (.*)\n", head, re.MULTILINE)))
+        return []
 
     def stop(self) -> None:
         """Ask the run to save and exit. A second call kills it."""
@@ -160,6 +171,15 @@ def start_run(folder: Path, words: list[str], processes: int, save: str, steps: 
     record = Record(flags, os.path.abspath(save), working_folder=os.getcwd(), steps=steps)
     run._launch(record, processes)
     return run
+
+
+def _follow_the_folder(record: Record, folder: Path) -> None:
+    """A run that was renamed or copied uses its own files, not those in its old place."""
+    metrics = [each for each in record.flags if each.startswith("--metrics-file=")]
+    if metrics:
+        old = os.path.dirname(metrics[-1].partition("=")[2])
+        record.flags = [each.replace(f"{old}/", f"{folder}/") for each in record.flags]
+        record.save = record.save.replace(f"{old}/", f"{folder}/")
 
 
 def _read(path: Path, newest_version: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import gradio as gr
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import curves
 from megatron_ext.ui.drawing import QUIETLY, Labels, Look, Values, keep_drawn, panel
-from megatron_ext.ui.markup import Html, joined, tag
+from megatron_ext.ui.markup import Html, joined, note_list, tag
 from megatron_ext.ui.run_status import Status, status_of
 from megatron_ext.ui.runs import Run, find_runs
 from megatron_ext.ui.texts import Translator, asset
@@ -36,6 +36,7 @@ class RunsTab:
                     self.stop = labels.make(gr.Button, "runs.stop", variant="stop", **small)
                     self.resume = labels.make(gr.Button, "runs.resume", variant="primary", **small)
                     self.try_it = labels.make(gr.Button, "runs.try", **small)
+                self.notes = panel("run-notes", max_height=110)
                 with gr.Row(elem_classes="plain"):
                     # The choices change while the page is open, so Gradio must not hold us to them.
                     free = {"allow_custom_value": True, "interactive": True}
@@ -62,7 +63,7 @@ class RunsTab:
         inputs = [self.chosen, self.metric, self.others, language]
         triggers = [*polls, acted.change, *(each.change for each in inputs)]
         outputs = [self.list, self.details, self.status, self.stop, self.resume, self.try_it]
-        outputs += [self.metric, self.others, self.plot, self.log]
+        outputs += [self.notes, self.metric, self.others, self.plot, self.log]
         keep_drawn(self._draw, triggers, inputs, outputs)
 
     def _keep_a_run_chosen(self, name: str) -> Any:
@@ -101,6 +102,7 @@ class RunsTab:
             self.list: {"value": joined(entries)},
             self.details: {"visible": True},
             self.status: {"value": _summary(name, status, say)},
+            self.notes: {"value": note_list(runs[name].notes(), say)},
             self.stop: {"visible": status.is_going},
             self.resume: {"visible": status.can_continue},
             self.try_it: {"visible": status.saved_step is not None},

@@ -78,7 +78,7 @@ class TryTab:
             concurrency_limit=2,
             **QUIETLY,
         )
-        self.interrupt.click(None, cancels=[answering])
+        self.interrupt.click(_interrupted, state, state, cancels=[answering], **QUIETLY)
         self.clear.click(Conversation, outputs=state, cancels=[answering], **QUIETLY)
         self.load.click(self._load, {language, self.model}, state, cancels=[answering], **QUIETLY)
         self.unload.click(self._unload, outputs=state, cancels=[answering], **QUIETLY)
@@ -156,6 +156,12 @@ class TryTab:
                 raise UsageError(f"{say(f'try.{name}')}: {say('problems.whole_number')}")
             request[name] = int(typed) if typed else None
         return request
+
+
+def _interrupted(conversation: Conversation) -> Conversation:
+    """A question that has no answer yet is dropped, so that the turns still alternate."""
+    messages = conversation.messages
+    return Conversation(messages if messages and messages[-1]["content"] else messages[:-2])
 
 
 def _with_answer(messages: list[dict[str, str]], answer: str) -> list[dict[str, str]]:

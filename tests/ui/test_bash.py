@@ -22,13 +22,14 @@ cat > /dev/null <<'END'
     show not this "
 END
 helper() { true; }
+N=9 true; : ${LATE:=4}
 """
 _PARTS = [
     *["w", "--f=1", "a#b", "'s p'", '"d q"', '""', "\\ ", "\\$A", '"\\"\\n\\$"', "'$A'", "%/*.x"],
     *["$A", '"$A"', "${A}", "${EMPTY}", '"$EMPTY"', "${Q}", "${GROUP}", '"$GROUP"', "${GROUP[@]}"],
     *["${LIST[@]}", '"${LIST[@]}"', '"${LIST[*]}"', "${LIST}", '"${NONE[@]}"', "${NONE[@]}"],
     *["${UNSET:-d}", "${EMPTY:-$N}", "${EMPTY-d}", '"${UNSET:-"e f"}"', "${N:-1}"],
-    *["$((N * 2 + 1))", "$(( $N / 2 ))", "$(((1 - N) / 4))"],
+    *["${LATE:-5}", "$((N * 2 + 1))", "$(( $N / 2 ))", "$(((1 - N) / 4))"],
 ]
 
 
@@ -59,6 +60,11 @@ def test_words_are_those_that_bash_makes():
         "for A in 2 3; do true; done",
         "f() { A=2; }",
         "read A",
+        "true &&\n  A=2",
+        "(A=2)",
+        "let A=A*2",
+        "((A++))",
+        "A[0]=5",
         "A=`echo 2`",
         "A=${B%.*}",
     ],

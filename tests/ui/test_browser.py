@@ -242,6 +242,7 @@ def tuned(visitor, home):
     user.photographs("fine-tune")
     user.starts("tuned")
     user.sees("#run-status", "Finished")
+    user.sees("#run-notes", "--hf-model sets")
     return preview
 
 

@@ -9,13 +9,18 @@ import pytest
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.errors import UsageError, dests_of
 from megatron_ext.ui.setup.fields import FIELDS, TASKS, Kind, empty_form, tidied
-from megatron_ext.ui.setup.filling import pasted, with_layout
+from megatron_ext.ui.setup.filling import with_call, with_layout
 from megatron_ext.ui.setup.form import gigabytes, paths_in, typing_mistakes, words_of
+from megatron_ext.ui.setup.pasting import training_call
 from tests.harness.checking import judged
 
 
 def words(**values):
     return words_of(empty_form() | values)
+
+
+def pasted(text, form):
+    return with_call(form, training_call(text))
 
 
 def meaning(flags):
@@ -96,8 +101,8 @@ def test_a_recipes_settings_can_be_taken_back():
 
 
 def test_a_written_out_recipe_still_yields_to_typed_flags():
-    flags = words(recipe="llama3-8b", sharding="zero0", extra="--fp16", micro_batch_size="2")
-    assert not {"--bf16", "--micro-batch-size", "--use-distributed-optimizer"} & set(flags)
+    flags = words(recipe="llama3-8b", sharding="zero0", extra="--fp16 --mock-data", lr="2")
+    assert not {"--bf16", "--use-distributed-optimizer"} & set(flags) and flags.count("--lr") == 1
 
 
 def test_a_checkpoint_needs_no_other_field_and_its_defaults_yield():
@@ -132,7 +137,7 @@ def test_a_pasted_command_means_the_same_in_the_form(seed):
         "--lr 3 --swiglu",
         "--lr 3\n--swiglu\n",
         "\ufeff$ megatron-ext\u00a0check --lr=3 \\\r\n  --swiglu  # Don't.",
-        'A="--lr 3"\nB=(\n  --swiglu\n)\nDIST="--nproc_per_node 8"',
+        'A="--lr 3"\nB=(\n  --swiglu\n)\nN=8',
         "python tools/preprocess_data.py --input a\npython pretrain_gpt.py --lr 3 --swiglu | tee a",
         'run="python pretrain_gpt.py --lr 3 --swiglu"\necho $run\nsrun -l sh -c "${run}" 2>&1',
     ],
@@ -166,6 +171,7 @@ def test_what_only_a_shell_knows_is_marked_and_not_guessed(tmp_path):
     ("text", "message"),
     [
         ("ls -l", "no training command"),
+        ("python pretrain_bert.py --num-layers 2", "does not train a GPT"),
         ("megatron-ext train --lr 1\nmegatron-ext train --lr 2", "several training commands"),
         ("A=1\n--save 'a", "the ' in line 2 is never closed"),
         ("A=x\n" + "A=$A$A\n" * 40, "limit of 1 MiB"),
@@ -177,8 +183,38 @@ def test_a_text_that_cannot_be_read_says_why(text, message):
         pasted(text, empty_form())
 
 
+def test_no_group_of_flags_and_no_size_is_lost():
+    text = """A="--layernorm-epsilon 1e-6"; B="--dpo-beta 0.5 --task dpo"; C="--swiglu"
+        if true; then C="$C --bf16"; fi; DIST=(--nnodes 2 --nproc_per_node 8)"""
+    form = pasted(text, empty_form())
+    assert (form["task"], form["world_size"]) == ("dpo", "16")
+    assert "--layernorm-epsilon" in form["extra"] and form["dpo_beta"] == "0.5"
+    assert "${C}" in form["extra"]
+    assert pasted("torchrun $DIST pretrain_gpt.py --lr 1", form)["world_size"] == "${DIST}"
+
+
+def test_what_a_form_cannot_hold_is_listed():
+    text = "cd /data; source a.sh; export A=1\nCUDA_VISIBLE_DEVICES=4 python my.py --num-layers 2"
+    expected = ["my.py", "cd /data", "source a.sh", "export A", "export CUDA_VISIBLE_DEVICES"]
+    assert training_call(text).left_out == expected
+
+
+def test_the_home_folder_is_the_same_in_every_flag(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    args = read_command(words_of(pasted("--save ~/a --load ~/a", empty_form()))).args
+    assert args.save == args.load == "/home/me/a"
+    assert "extra" in typing_mistakes(empty_form() | {"extra": "--load $SCRATCH/a"})
+
+
+def test_a_layout_takes_back_what_a_users_file_sets(tmp_path):
+    (tmp_path / "my.yaml").write_text("extends: tiny\nrecompute_granularity: selective\n")
+    form = pasted(f"--config {tmp_path}/my.yaml", empty_form())
+    args = read_command(words_of(with_layout(form, "", ["--recompute-granularity"]))).args
+    assert (args.recompute_granularity, args.num_layers) == (None, 2)
+
+
 def test_a_layout_replaces_the_forms_and_the_recipes():
-    form = empty_form() | {"recipe": "llama3-8b", "context_parallel_size": "2"}
+    form = empty_form() | {"recipe": "llama3-8b", "context_parallel_size": "2", "data_path": "a"}
     form["extra"] = '{"seed": 7, "recompute_granularity": "selective", "bf16": null}'
     flags = "--tensor-model-parallel-size 1 --decoder-first-pipeline-num-layers 3"
     removed = ["--sequence-parallel", "--recompute-granularity", "--context-parallel-size"]

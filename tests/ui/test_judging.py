@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from megatron_ext.arguments.parsing import read_command
+from megatron_ext.cli import main
 from megatron_ext.ui.setup import findings, plan_picture, scripts
 from megatron_ext.ui.setup.fields import SHARDING, empty_form
 from megatron_ext.ui.setup.filling import with_layout
@@ -16,7 +17,7 @@ from megatron_ext.ui.texts import Translator
 from tests.features.small_chat import save_chat_model
 
 LAPTOP = Host(0, False, 0, 2, 16)
-WITH_TE = Host(8, True, 40, 64, 512)
+WITH_TE = Host(8, True, 40, 64, 512, has_bf16=True)
 WITHOUT_TE = Host(8, False, 40, 64, 512)
 CLUSTER = {"target": "cluster", "skip_files": True, "recipe": "llama3-8b", "data_path": "corpus"}
 NASTY = "a b'; touch $HOME/x #\n$(id)"
@@ -65,6 +66,28 @@ def test_a_gpu_machine_is_judged_with_the_kernels_that_it_has(checked):
     refused = checked(WITHOUT_TE, sharding="zero1_offload", extra="--bf16")
     assert "Transformer Engine" in refused.marks["sharding"]
     assert "8 processes, not 16" in checked(WITH_TE, world_size="16").marks["world_size"]
+
+
+def test_a_broken_driver_does_not_become_a_run_on_the_cpu(checked):
+    broken = Host(0, False, 0, 2, 16, unusable_gpus="too old")
+    assert "too old" in checked(broken).marks["device"]
+    assert checked(broken, device="cpu").is_ok
+
+
+def test_a_checkpoint_is_tuned_in_bf16_on_a_gpu_and_its_folder_is_not_taken(checked, tmp_path):
+    save_chat_model(tmp_path / "model")
+    main(["import-hf", f"{tmp_path}/model", base := f"{tmp_path}/base"])
+    (tmp_path / "chats.jsonl").write_text('{"prompt": "a cat", "completion": "sat"}\n' * 40)
+    values = {"source": "checkpoint", "pretrained_checkpoint": base, "task": "sft", "lora": True}
+    values["data_path"] = f"{tmp_path}/chats.jsonl"
+    on_cpu, on_gpu = checked(**values), checked(WITH_TE, **values)
+    assert on_cpu.is_ok and on_gpu.is_ok and on_gpu.plan and "--lr 0.0002" in on_cpu.notices[0]
+    assert "--bf16" in on_gpu.words and "--bf16" not in on_cpu.words
+    assert "another run's checkpoints" in checked(save=base).marks["save"]
+
+
+def test_tuning_random_weights_is_warned_of(checked):
+    assert "random weights" in checked(**CLUSTER, task="sft").notices[0]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,8 @@ CRASHED = "Traceback (most recent call last):\n[rank0]: torch.OutOfMemoryError: 
         (step(3) + "stopping at step 3: no better", 0, False, "finished", None, ""),
         (step(9) + "error: cannot export.", 2, False, "failed", "message", "cannot export."),
         (CRASHED, 1, False, "failed", "message", "torch.OutOfMemoryError: CUDA out of memory"),
+        (CRASHED, -6, False, "failed", "message", "torch.OutOfMemoryError: CUDA out of memory"),
+        (step(3), -11, False, "failed", "aborted", "SIGSEGV (rank 1)"),
         (step(3), 16, False, "failed", "exit_code", "16"),
         (step(3), -9, False, "failed", "killed", "SIGKILL (rank 1)"),
         ("", -15, True, "stopped", "unsaved", ""),
@@ -55,6 +57,24 @@ CRASHED = "Traceback (most recent call last):\n[rank0]: torch.OutOfMemoryError: 
 def test_how_a_run_has_ended(log, code, is_stopped, state, reason, detail, tmp_path):
     status = status_of(run_with(tmp_path, log, code, is_stopped))
     assert (status.state, status.reason, status.detail) == (state, reason, detail)
+
+
+def test_a_run_that_was_moved_has_its_own_checkpoints(tmp_path):
+    """It is an earlier release's, whose last step is not in its log."""
+    flags = ["--save=/old/a/saves", "--data-path=/old/ab/c", "--metrics-file=/old/a/metrics.jsonl"]
+    run = run_with(tmp_path, "note: a remark.\n" + step(5), flags=flags, save="/old/a/saves")
+    (tmp_path / "saves").mkdir()
+    (tmp_path / "saves/latest_checkpointed_iteration.txt").write_text("9")
+    assert run.record().flags[:2] == [f"--save={tmp_path}/saves", "--data-path=/old/ab/c"]
+    assert (status_of(run).state, status_of(run).step) == ("finished", 9)
+    assert run.notes() == ["a remark."]
+
+
+def test_a_loss_that_has_become_nan_is_not_shown_as_its_last_number(tmp_path):
+    lines = [{"event": "train", "step": 1, "loss": 2}, {"event": "train", "step": 2, "loss": None}]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (curve,) = curves.curves_of([runs.Run(tmp_path)], "loss")
+    assert curve.points == [(1, 2)] and math.isnan(curve.latest)
 
 
 def test_an_earlier_start_does_not_count(tmp_path):

@@ -9,11 +9,13 @@ import ast
 import operator
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.errors import UsageError
 
-UNKNOWN = re.compile(r"\$\{[^{}\s]+\}")
+UNKNOWN = re.compile(r"\$[{(A-Za-z_]")
+"""The start of what only a shell could fill in."""
 _OF_A_COMMAND = "${...}"
 MOST_CHARACTERS = 2**20
 _MOST_DEPTH = 20
@@ -23,11 +25,14 @@ _SEPARATOR = re.compile(r"&&|\|\||[\n;&|()]")
 _HERE_DOCUMENT = re.compile(r"<<(?!<)-?\s*['\"\\]?(\w+)['\"]?")
 _REDIRECTION = re.compile(r"(?:&|\d*)[<>]+&?[ \t]*")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
-_SETS_AS_IT_RUNS = re.compile(r"(for|read|unset)[ \t]+(?:-\w+[ \t]+)*([\w \t]+)")
+# Commands whose variables we do not follow: loops, input, arithmetic, and an array's single items.
+_SETS_AS_IT_RUNS = re.compile(
+    r"for[ \t]+\w+|(?:read|unset|let)[ \t][^\n;&|<]*|\(\(.*?\)\)|\w+(?=\[[^]\n]*\]\+?=)"
+)
 _PLAIN = re.compile(r"[^\s;&|()<>'\"\\$`]+")
 _PLAIN_IN_QUOTES = re.compile(r'[^"\\$`]+')
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[\d@*#?$!])")
-_REFERENCE = re.compile(r"(\w+)(\[[@*]\])?(?:(:?)[-=](.*))?", re.DOTALL)
+_REFERENCE = re.compile(r"(\w+)(\[[@*]\])?(?:(:?)([-=])(.*))?", re.DOTALL)
 
 _DECLARES = {"export", "declare", "local", "readonly"}
 _OPENS = {"if", "case", "for", "while", "until", "{"}
@@ -41,45 +46,86 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
+@dataclass
+class Shell:
+    """What a script has set so far."""
+
+    variables: dict[str, list[str]] = field(default_factory=dict)
+    """Each is a list, as an array is."""
+    flag_groups: dict[str, None] = field(default_factory=dict)
+    """The variables that have held flags, in order."""
+    exported: dict[str, None] = field(default_factory=dict)
+
+
 class Script:
-    def __init__(self, text: str, variables: dict[str, list[str]] | None = None, depth: int = 0):
+    def __init__(self, text: str, shell: Shell | None = None, depth: int = 0) -> None:
         if len(text) > MOST_CHARACTERS or depth > _MOST_DEPTH:
             raise _too_large()
         # Web pages put other spaces than the plain one between a command's words.
         self.text = re.sub(r"[^\S\n\t]", " ", text.replace("\r\n", "\n")).removeprefix("\ufeff")
         self.at = 0
         self.depth = depth
-        self.variables = {} if variables is None else variables
-        """Each is a list, as an array is."""
+        self.shell = shell or Shell()
+        self.variables = self.shell.variables
         self.expanded = 0
         self.open_blocks = 0
+        self.open_brackets = 0
+        self.is_chained = False
+        self.terminator: str | None = None
+        """Of a here-document that begins after this line."""
 
     def commands(self) -> list[list[str]]:
         found: list[list[str]] = []
+        while self.at < len(self.text):
+            found += self._unwrapped(self._command())
+        return found
+
+    def _command(self) -> list[str]:
+        """The words up to the next separator."""
+        start = self.at
         words: list[str] = []
-        is_chained = False
-        terminator = None
+        assigned: dict[str, list[str] | None] = {}  # With the values that they had.
         while self._take(_BLANKS) and self.at < len(self.text):
             if document := self._take(_HERE_DOCUMENT):
-                terminator = document[1]
+                self.terminator = document[1]
             elif self._take(_REDIRECTION):
                 self._word()
             elif not words and (setting := self._take(_SETS_AS_IT_RUNS)):
-                self.open_blocks += setting[1] == "for"
-                self.variables |= {name: [f"${{{name}}}"] for name in setting[2].split()}
+                self.open_blocks += setting[0].split()[0] == "for"
+                names = re.findall(r"[A-Za-z_]\w*", setting[0])
+                self.variables |= {name: [_unknown(name)] for name in names}
             elif separator := self._take(_SEPARATOR):
-                found += self._unwrapped(words)
-                words = []
-                is_chained = separator[0] in ("&&", "||")
-                if terminator and separator[0] == "\n":
-                    self._take(re.compile(rf"(?ms).*?^\s*{terminator}$"))
-                    terminator = None
+                self._pass(separator[0], is_empty=not self.text[start : self.at].strip())
+                break
             elif _DECLARES.issuperset(words[:1]) and (assignment := self._take(_ASSIGNMENT)):
-                is_certain = not (is_chained or self.open_blocks)
-                self._assign(assignment[1], assignment[2], is_certain)
+                name = assignment[1]
+                if not words:
+                    assigned.setdefault(name, self.variables.get(name))
+                elif words[0] == "export":
+                    self.shell.exported[name] = None
+                self._assign(name, appends=bool(assignment[2]))
             else:
+                self._hand_to_the_command(assigned)
                 words = self._without_keyword(words + self._word())
-        return found + self._unwrapped(words)
+        return words
+
+    def _pass(self, separator: str, is_empty: bool) -> None:
+        if separator != "\n" or not is_empty:  # A line can end in && and go on in the next.
+            self.is_chained = separator in ("&&", "||")
+        # A case's patterns have closing brackets alone.
+        self.open_brackets = max(0, self.open_brackets + (separator == "(") - (separator == ")"))
+        if self.terminator and separator == "\n":
+            self._take(re.compile(rf"(?ms).*?^[ \t]*{self.terminator}$"))
+            self.terminator = None
+
+    def _hand_to_the_command(self, assigned: dict[str, list[str] | None]) -> None:
+        """In `NAME=1 command`, the value is only in that command's environment."""
+        while assigned:
+            name, before = assigned.popitem()
+            self.shell.exported[name] = None
+            del self.variables[name]
+            if before is not None:
+                self.variables[name] = before
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         found = pattern.match(self.text, self.at)
@@ -87,7 +133,7 @@ class Script:
         return found
 
     def _inner(self, text: str) -> "Script":
-        return Script(text, self.variables, self.depth + 1)
+        return Script(text, self.shell, self.depth + 1)
 
     def _without_keyword(self, words: list[str]) -> list[str]:
         if words[:1] == ["function"] and words[-1] == "{":
@@ -106,15 +152,21 @@ class Script:
                 return self._inner(text).commands()
         return [words] if words else []
 
-    def _assign(self, name: str, appends: str, is_certain: bool) -> None:
+    def _assign(self, name: str, appends: bool) -> None:
         before = self.variables.get(name, []) if appends else []
         if self.text.startswith("(", self.at):
             value = before + self._array()
         else:
             value = ["".join(before[:1] + self._word(splits=False)), *before[1:]]
-        if not is_certain:  # What it held before an append is still known.
-            value = [" ".join([*before, f"${{{name}}}"])]
-        self.variables[name] = value
+        if re.search(r"(^|\s)--\w", " ".join(value)):
+            self.shell.flag_groups[name] = None
+        # What it held before an append under a condition is still known.
+        self.variables[name] = value if self._is_certain else [" ".join([*before, _unknown(name)])]
+
+    @property
+    def _is_certain(self) -> bool:
+        """Whether this place is sure to be run, once, by the script's own shell."""
+        return not (self.is_chained or self.open_blocks or self.open_brackets)
 
     def _array(self) -> list[str]:
         words: list[str] = []
@@ -217,17 +269,20 @@ class Script:
         raise self._unclosed(opening, start)
 
     def _value(self, name: str) -> list[str]:
-        return self.variables.get(name, [f"${{{name}}}"])[:1] or [""]
+        return self.variables.get(name, [_unknown(name)])[:1] or [""]
 
     def _reference(self, inside: str) -> list[str]:
         found = _REFERENCE.fullmatch(inside)
         if not found:
             return [_OF_A_COMMAND]
-        name, as_array, colon, default = found.groups()
+        name, as_array, colon, sign, default = found.groups()
         is_unset = name not in self.variables or (colon and not any(self.variables[name]))
         if default is not None and is_unset:
             inner = self._inner(default if default[:1] in "'\"" else f'"{default}"')
-            return ["".join(inner._word(splits=False))]
+            value = ["".join(inner._word(splits=False))]
+            if sign == "=":
+                self.variables[name] = value if self._is_certain else [_unknown(name)]
+            return value
         if as_array and name in self.variables:
             values = self.variables[name]
             return values if as_array == "[@]" else [" ".join(values)]
@@ -248,6 +303,10 @@ class Script:
     def _unclosed(self, character: str, place: int) -> UsageError:
         line = self.text.count("\n", 0, place) + 1
         return UsageError(f"the {character} in line {line} is never closed.")
+
+
+def _unknown(name: str) -> str:
+    return f"${{{name}}}"
 
 
 def _too_large() -> UsageError:

@@ -1,6 +1,7 @@
 """Checking a command patches Megatron and the environment, so it has a process of its own."""
 
 import importlib
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -31,7 +32,12 @@ class Checker:
             return self.pool.submit(_call, function, *arguments).result()
         except BrokenProcessPool as error:
             self.restart()
-            raise UsageError("the check has crashed. The server's output may say why.") from error
+            raise UsageError("the check has crashed: its process has ended.") from error
+        except UsageError:
+            raise
+        except Exception as error:  # A fault of ours. The page must not be left "checking".
+            traceback.print_exc()
+            raise UsageError(f"the check has crashed: {error!r}.") from error
 
 
 def _set_up() -> None:

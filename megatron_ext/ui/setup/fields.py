@@ -118,7 +118,7 @@ SECTIONS = {
         _own("source", Kind.RADIO, SOURCES, "recipe"),
         _own("recipe", Kind.MENU, recipes(), "tiny", source=("recipe",)),
         *_flags("hf_model hf_revision", Kind.PATH, source=("hf_model",)),
-        *_flags("pretrained_checkpoint", Kind.PATH, source=("checkpoint",)),
+        *_flags("pretrained_checkpoint", Kind.PATH, source=("checkpoint", *_FROM_SCRATCH)),
     ],
     "data": [
         *_flags("data_path", Kind.PATHS),
@@ -152,7 +152,7 @@ SECTIONS = {
         _own("sharding", Kind.MENU, SHARDING),
         *_flags("truncation_strategy predict_with_generate", task=("sft",)),
         _own("extra", Kind.LINES),
-        _own("leave_out", Kind.LINES, source=("recipe",)),
+        _own("leave_out", Kind.LINES),
     ],
     "target": [
         _own("target", Kind.RADIO, TARGETS, "here"),

@@ -3,31 +3,24 @@
 import dataclasses
 import itertools
 import os
-import re
 import shlex
 from collections.abc import Iterable
 from typing import Any
 
 from megatron_ext.arguments.settings import Setting, split_words
 from megatron_ext.data.blends import is_weight
-from megatron_ext.errors import UsageError
-from megatron_ext.preflight.script.words import read_words
-from megatron_ext.ui.setup.bash import Script
 from megatron_ext.ui.setup.fields import FIELDS, TASKS, Field, Form, Kind, empty_form, parsed
-from megatron_ext.ui.setup.form import extra_parameters, paths_in
+from megatron_ext.ui.setup.form import config_flags, extra_parameters, paths_in
+from megatron_ext.ui.setup.pasting import Call
 
-_SUB_COMMANDS = ("train", "check", "plan", "rehearse")
-_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
-_TRAINS = re.compile(r"--(micro.batch.size|config|yaml.cfg|hf.model|num.layers|data.path)(=.*)?")
 _OF_THE_PAGE = ("target", "name", "gpu_memory", "skip_files")
 
 
-def pasted(text: str, form: Form) -> Form:
-    """The form of the training command in `text`. Only the right column's fields are kept."""
-    launcher, words = _training_call(text)
-    settings = [_with_dashes(each) for each in split_words(words)]
+def with_call(form: Form, call: Call) -> Form:
+    """The form of a pasted command. Only the right column's fields are kept."""
+    settings = [_with_dashes(each) for each in split_words(call.flags)]
     filled = empty_form() | {name: form[name] for name in _OF_THE_PAGE}
-    filled["world_size"] = _world_size(launcher)
+    filled["world_size"] = call.world_size
     return _with_settings(filled, _take_choices(filled, settings))
 
 
@@ -38,65 +31,12 @@ def with_layout(form: Form, flags: str, removed: list[str]) -> Form:
     words, unset = extra_parameters(form)
     kept = [each for each in split_words(words) if _dest(each.flag) not in replaced]
     filled = form | {name: FIELDS[name].first for name in replaced & FIELDS.keys()}
-    if form["source"] == "recipe":
-        recipe = parsed(f"--config={form['recipe']}")
-        left_out = [
-            recipe.flag(dest) for dest in [*unset, *map(_dest, removed)] if recipe.given(dest)
-        ]
-        filled["leave_out"] = " ".join(dict.fromkeys(form["leave_out"].split() + left_out))
+    # What a config file sets has to be taken back. The user's own files are not read here.
+    recipe = parsed(f"--config={form['recipe']}") if form["source"] == "recipe" else parsed()
+    in_files = [d for d in [*unset, *map(_dest, removed)] if recipe.given(d) or config_flags(words)]
+    left_out = [*form["leave_out"].split(), *map(recipe.flag, in_files)]
+    filled["leave_out"] = " ".join(dict.fromkeys(left_out))
     return _with_settings(filled, kept + new)
-
-
-def _training_call(text: str) -> tuple[list[str], list[str]]:
-    """The words up to the program, and the program's own."""
-    script = Script(text)
-    commands: list[list[str]] = []
-    for words in script.commands():
-        if commands and words[0].startswith("--"):  # Flags, one to a line, without backslashes.
-            commands[-1] += words
-        else:
-            commands.append(words)
-    calls = [call for words in commands if (call := _split_at_program(words))]
-    if len(calls) > 1:
-        raise UsageError("the text has several training commands. Paste one of them.")
-    if calls:
-        return calls[0]
-    # Only the part of a script that defines its groups of flags.
-    groups = [
-        each if len(each) > 1 else " ".join(each).split() for each in script.variables.values()
-    ]
-    groups = [group for group in groups if group and _dest(group[0]) in parsed().actions]
-    if not groups:
-        raise UsageError("the text has no training command, and no flags.")
-    return [], list(itertools.chain(*groups))
-
-
-def _split_at_program(words: list[str]) -> tuple[list[str], list[str]] | None:
-    if words[0].startswith("--"):
-        return [], words
-    if words[0] in ("echo", "printf"):
-        return None
-    for place, word in enumerate(words):
-        name, rest = os.path.basename(word), words[place + 1 :]
-        if name in ("megatron-ext", "megatron_ext"):
-            return (words[:place], rest[1:]) if rest and rest[0] in _SUB_COMMANDS else None
-        is_a_run = name.startswith("pretrain_") or any(map(_TRAINS.fullmatch, rest))
-        is_a_program = name.endswith(".py") and not name.startswith("-")
-        if is_a_program and is_a_run and not "".join(rest[:1]).endswith(".py"):
-            return words[:place], rest
-    return None
-
-
-def _world_size(launcher: list[str]) -> str:
-    """Empty unless it is torchrun, and its sizes are plain numbers."""
-    places = [place for place, word in enumerate(launcher) if os.path.basename(word) in _TORCHRUN]
-    if not places:
-        return ""
-    options = read_words(launcher[places[-1] + 1 :], ["standalone", "m", "use-env"])
-    sizes = options.value("nnodes") or "1", options.value("nproc-per-node") or "1"
-    if all(map(str.isdecimal, sizes)):
-        return str(int(sizes[0]) * int(sizes[1]))
-    return " x ".join(sizes)  # The form marks it, and the user works it out.
 
 
 def _take_choices(form: Form, settings: list[Setting]) -> list[Setting]:

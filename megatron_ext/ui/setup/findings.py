@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from megatron_ext.arguments.settings import split_words
 from megatron_ext.errors import UsageError, dests_of
-from megatron_ext.ui.markup import Html, joined, tag
+from megatron_ext.ui.markup import Html, joined, note_list, tag
 from megatron_ext.ui.setup import plan_picture
 from megatron_ext.ui.setup.fields import FIELDS, SHARDING, Form, Kind
 from megatron_ext.ui.setup.form import extra_parameters, paths_in, typed
@@ -15,8 +15,6 @@ from megatron_ext.ui.texts import Translator
 
 Marks = list[tuple[str | None, str]]
 """Each error, after the name of its field if it has one."""
-
-_MOST_OPEN_NOTES = 3
 
 
 def marks_of(verdict: Verdict, form: Form, say: Translator) -> Marks:
@@ -77,18 +75,9 @@ def error_list(marks: Marks, say: Translator) -> Html:
 
 def show(verdict: Verdict, marks: Marks, say: Translator) -> Html:
     if marks:
-        return joined([error_list(marks, say), notes(verdict.notices, say)])
+        return joined([error_list(marks, say), note_list(verdict.notices, say)])
     facts = [say("findings.processes", count=verdict.processes)]
     if verdict.steps:
         facts.append(say("findings.size", steps=verdict.steps, tokens=verdict.tokens_per_step))
     headline = tag("p.verdict.finished", say("findings.ok"), tag("span", " · ".join(facts)))
-    return joined([headline, notes(verdict.notices, say)])
-
-
-def notes(notices: list[str], say: Translator) -> Html | None:
-    if not notices:
-        return None
-    items = tag("ul.notes", *(tag("li", say.message(notice)) for notice in notices))
-    is_open = len(notices) <= _MOST_OPEN_NOTES or any("WARNING" in each for each in notices)
-    summary = tag("summary", say("findings.notes", count=len(notices)))
-    return tag("details", summary, items, open="" if is_open else None)
+    return joined([headline, note_list(verdict.notices, say)])

@@ -9,7 +9,8 @@ from typing import Any
 
 from megatron_ext.arguments.options import flag_of
 from megatron_ext.arguments.parsing import read_command
-from megatron_ext.arguments.settings import TYPED
+from megatron_ext.arguments.settings import TYPED, Setting, split_words
+from megatron_ext.arguments.yaml.merging import CONFIG_FLAGS
 from megatron_ext.data.blends import is_weight
 from megatron_ext.errors import Problem, UsageError
 from megatron_ext.toolkit.defaults import set_defaults
@@ -64,18 +65,17 @@ def gigabytes(text: str) -> float | None:
     return float(found[1]) / (1024 if found[2] in ("M", "m") else 1)
 
 
-def words_of(form: Form) -> list[str]:
+def words_of(form: Form, notices: list[str] | None = None) -> list[str]:
     """Each problem that is raised names its field, as its dest."""
     extra, unset = extra_parameters(form)
-    words = [*_choice_words(form), *_field_words(form), *SHARDING[form["sharding"]].split(), *extra]
+    words = [*_choice_words(form), *_field_words(form), *SHARDING[form["sharding"]].split()]
+    words += map(os.path.expanduser, extra)
     if form["source"] == "checkpoint" and form["task"] in ("pretrain", "sft"):
-        words += _tuning_defaults(words, form)
-    if form["source"] != "recipe":
-        return words
+        words += _tuning_defaults(words, form, [] if notices is None else notices)
     unset += [_dest_of(name, "leave_out") for name in form["leave_out"].replace(",", " ").split()]
     if form["sharding"] == "zero0":
         unset += _SHARDED_BY_RECIPE
-    return _recipe_words(form["recipe"], words, unset) + words
+    return _without(words, unset)
 
 
 def _choice_words(form: Form) -> Iterator[str]:
@@ -83,6 +83,8 @@ def _choice_words(form: Form) -> Iterator[str]:
     model = {"hf_model": "hf_model", "checkpoint": "pretrained_checkpoint"}.get(source)
     if model and not typed(form, model):
         raise UsageError(Problem("name the model to start from.", model))
+    if source == "recipe":
+        yield f"--config={form['recipe']}"
     if source == "checkpoint":
         yield "--use-checkpoint-args"
     if task != "pretrain":
@@ -123,30 +125,41 @@ def _path(text: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def _tuning_defaults(words: list[str], form: Form) -> list[str]:
+def _tuning_defaults(words: list[str], form: Form, notices: list[str]) -> list[str]:
     """A checkpoint brings its model, and no schedule. The other tasks have their own defaults."""
     command = read_command(words)
     validates = command.args.split or command.args.valid_data_path
     defaults = {
         "micro_batch_size": 1,
         "lr": 2e-4 if form["lora"] else 2e-5,
+        "lr_decay_style": "cosine",
         "train_epochs": 1,
         "split": "100,0,0",
         "eval_iters": 10 if validates else 0,
+        "eval_interval": 100 if validates else None,
         "log_interval": 1,
     }
     missing = [dest for dest in defaults if not command.given(dest)]
     set_defaults(command, defaults, "the page")
+    notices += [each for each in command.notices if each.startswith("the page")]
     return command.words_for(missing)
 
 
-def _recipe_words(recipe: str, typed_words: list[str], unset: list[str]) -> list[str]:
-    """No flag takes a setting back, so a recipe that has one of `unset` is written out."""
-    named = f"--config={recipe}"
-    if not any(map(parsed(named).given, unset)):
-        return [named]
-    settings = read_command([named, *typed_words]).settings  # Less those that typed ones displace.
-    kept = (each for dest, each in settings.items() if each.source != TYPED and dest not in unset)
+def config_flags(words: list[str]) -> list[Setting]:
+    return [each for each in split_words(words) if each.flag.replace("_", "-") in CONFIG_FLAGS]
+
+
+def _without(words: list[str], unset: list[str]) -> list[str]:
+    """No flag takes a setting back, so config files that have one of `unset` are written out."""
+    configs = config_flags(words)
+    if not (unset and configs):
+        return words
+    command = read_command(words)
+    inherited = {dest: each for dest, each in command.settings.items() if each.source != TYPED}
+    if command.problems or not inherited.keys() & set(unset):  # The check will report those.
+        return words
+    kept = [each for dest, each in inherited.items() if dest not in unset]
+    kept += [each for each in split_words(words) if each not in configs]
     return [word for setting in kept for word in setting.words]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megatron_ext.compat import devices
 from megatron_ext.launch.machine import Machine
 
 _GB = 2**30
@@ -17,14 +18,23 @@ class Host:
     gpu_memory_gb: float
     cores: int
     memory_gb: float
+    has_bf16: bool = False
+    unusable_gpus: str | None = None
+    """Why torch cannot run on the GPUs that are there."""
 
     @classmethod
     def detect(cls) -> "Host":
         machine = Machine.detect()
         gpu_memory = torch.cuda.get_device_properties(0).total_memory if machine.gpus else 0
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        cores = os.cpu_count() or 1
-        return cls(machine.gpus, machine.transformer_engine, gpu_memory / _GB, cores, memory / _GB)
+        return cls(
+            gpus=machine.gpus,
+            has_transformer_engine=machine.transformer_engine,
+            gpu_memory_gb=gpu_memory / _GB,
+            cores=os.cpu_count() or 1,
+            memory_gb=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / _GB,
+            has_bf16=bool(machine.gpus) and devices.generation() >= devices.AMPERE,
+            unusable_gpus=machine.unusable_gpus,
+        )
 
     def most_processes(self, on_cpu: bool) -> int:
         return max(2, self.cores) if on_cpu else self.gpus

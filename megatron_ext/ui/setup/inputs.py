@@ -24,7 +24,7 @@ from megatron_ext.ui.texts import Translator
 
 _STORAGE = "megatron_ext.form"
 _WIDE = (Kind.RADIO, Kind.LINES, Kind.TICKS)
-_ALSO_WIDE = ("data_path", "recipe", "pretrained_checkpoint", "lora")
+_ALSO_WIDE = ("data_path", "lora")
 _TYPED = (Kind.TEXT, Kind.PATH, Kind.PATHS)
 # Those whose default does not depend on the model or the data, and so is known before a check.
 _FIXED_DEFAULTS = (

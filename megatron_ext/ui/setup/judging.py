@@ -1,6 +1,8 @@
 """Checks and plans a form's command, as `check` and `plan` do. It runs in the checker's process."""
 
 import math
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from megatron_ext.arguments.command import Command
 from megatron_ext.arguments.parsing import read_command
 from megatron_ext.arguments.resolved import as_yaml
+from megatron_ext.checkpoints.folders import TRACKER
 from megatron_ext.errors import Problem, UsageError
 from megatron_ext.preflight.cluster import outside_any_job, rewritten, validate_for_cluster
 from megatron_ext.preflight.planning.plan import plan
@@ -35,17 +38,24 @@ class _Checked:
 
 def judge(form: Form, host: Host, folder: Path | None) -> Verdict:
     """`folder` is that of a run on this machine. Without one, the command is for a cluster."""
+    notices: list[str] = []
     try:
-        words = words_of(form)
+        words = words_of(form, notices)
+        with outside_any_job():
+            asked = read_command(words)
+        notices += _about_the_weights(form, asked)
+        if form["source"] == "checkpoint" and (folder is None or host.has_bf16):
+            words += _precision(asked)
         if folder is None:
             checked = _check(words, typed(form, "skip_files"), None)
         else:
-            checked = _check_here(words, host, folder)
+            checked = _check_here(words, asked, host, folder)
     except UsageError as error:
         return Verdict(list(error.problems))
     except SystemExit:
         return Verdict([Problem("--help is for the command line.", "extra")])
     verdict = _verdict(checked)
+    verdict.notices = notices + verdict.notices
     memory = float(USUAL_GPU_GB)
     if folder is not None:
         verdict.folder = str(folder)
@@ -73,14 +83,37 @@ def _check(words: list[str], skip_files: bool, host: Host | None) -> _Checked:
     return _Checked(words, command, run_size(command) if configs and not command.problems else None)
 
 
-def _check_here(words: list[str], host: Host, folder: Path) -> _Checked:
+def _about_the_weights(form: Form, asked: Command) -> Iterator[str]:
+    has_weights = any(map(asked.given, ("hf_model", "pretrained_checkpoint", "load")))
+    if form["task"] != "pretrain" and not has_weights:
+        yield "WARNING: no model or checkpoint is named, so the run starts from random weights."
+
+
+def _precision(asked: Command) -> list[str]:
+    """On a GPU, a checkpoint is tuned in bf16, as a Hugging Face model is."""
+    is_settled = asked.args.device == "cpu" or any(map(asked.user_wrote, ("bf16", "fp16")))
+    return [] if is_settled else ["--bf16"]
+
+
+def _refusals_here(asked: Command, host: Host) -> Iterator[str]:
+    args = asked.args
+    yield from asked.refusing(_SET_BY_THE_PAGE, "a run that the page starts")
+    if host.unusable_gpus and args.device != "cpu":
+        reason = f"this machine has GPUs, but torch cannot use them: {host.unusable_gpus}."
+        yield Problem(f"{reason} Choose cpu to train without them.", "device")
+    elif not host.gpus and args.device == "cuda":
+        yield Problem("this machine has no GPU.", "device")
+    # Otherwise Continue, before this run's first save, would go on with that other run.
+    is_resumed = args.auto_resume or (args.load and Path(args.load) == Path(args.save or ""))
+    if args.save and not is_resumed and os.path.exists(Path(args.save, TRACKER)):
+        way_out = "Name another folder, or add --auto-resume to go on with that run."
+        yield Problem(f"{args.save} holds another run's checkpoints. {way_out}", "save")
+
+
+def _check_here(words: list[str], asked: Command, host: Host, folder: Path) -> _Checked:
     """Everything that Start adds to a command is added here, and so is judged."""
-    with outside_any_job():
-        asked = read_command(words)
-    if refused := list(asked.refusing(_SET_BY_THE_PAGE, "a run that the page starts")):
+    if refused := list(_refusals_here(asked, host)):
         raise UsageError(*refused)
-    if not host.gpus and asked.args.device == "cuda":
-        raise UsageError(Problem("this machine has no GPU.", "device"))
     if not host.gpus and asked.args.device != "cpu":
         words = [*words, "--device=cpu"]
     if not asked.args.save:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import gradio as gr
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import runs
 from megatron_ext.ui.drawing import QUIETLY, Labels, Look, Values, keep_drawn, panel
-from megatron_ext.ui.markup import Html, tag
+from megatron_ext.ui.markup import Html, joined, note_list, tag
 from megatron_ext.ui.setup import filling, findings, plan_picture, preview, scripts
 from megatron_ext.ui.setup.checker import Checker
 from megatron_ext.ui.setup.fields import SECTIONS, Form, empty_form
@@ -21,6 +20,7 @@ from megatron_ext.ui.setup.findings import Marks
 from megatron_ext.ui.setup.form import typed, typing_mistakes
 from megatron_ext.ui.setup.host import Host
 from megatron_ext.ui.setup.inputs import Inputs
+from megatron_ext.ui.setup.pasting import training_call
 from megatron_ext.ui.setup.verdict import Verdict
 from megatron_ext.ui.texts import Translator
 
@@ -94,7 +94,8 @@ class SetUpTab:
         self.inputs.keep_in_the_browser(load)
 
         def checking(trigger: Any) -> None:
-            trigger(self._check, form, [self.check, *sections], **QUIETLY)
+            outputs = [self.check, *sections]
+            trigger(self._check, form, outputs, trigger_mode="always_last", **QUIETLY)
 
         checking(self.check_button.click)
         self.start_button.click(self._start, form, [self.check, self.started, *sections], **QUIETLY)
@@ -131,9 +132,12 @@ class SetUpTab:
         else:
             summary = _without_verdict(marks, check, is_current, say)
         if verdict and check.has_started:  # Its folder is taken, so its command is used up.
-            summary = tag("p.verdict", say("findings.started", name=Path(verdict.folder).name))
+            started = tag("p.verdict", say("findings.started", name=Path(verdict.folder).name))
+            summary = joined([started, note_list(verdict.notices, say)])
         elif verdict and not verdict.errors:
-            copies = [scripts.command_line(verdict), verdict.config, scripts.slurm_script(verdict)]
+            # A command for this machine may say --device cpu, which no cluster should be sent.
+            slurm = say("form.no_slurm") if verdict.folder else scripts.slurm_script(verdict)
+            copies = [scripts.command_line(verdict), verdict.config, slurm]
         look[self.findings] = {"value": summary}
         look |= {self.copies[n]: {"value": text} for n, text in zip(_COPIES, copies, strict=True)}
         settled = {"name": self._name(form)} | (verdict.values if verdict else {})
@@ -152,9 +156,6 @@ class SetUpTab:
             verdict = self.checker.call("judge", form, self.host, folder)
         except UsageError as error:
             verdict = Verdict(list(error.problems))
-        except Exception as error:  # A fault of ours. The page must not be left "checking".
-            traceback.print_exc()
-            verdict = Verdict([f"the check has crashed: {error!r}. The server's output has more."])
         if "plugin" in form["extra"]:  # What a plugin registers would stay for later checks.
             self.checker.restart()
         return verdict
@@ -221,14 +222,18 @@ class SetUpTab:
     def _fill(self, values: Values) -> Values:
         say = Translator(values[self.language])
         try:
-            form = filling.pasted(values[self.pasted] or "", self.inputs.read(values))
+            call = training_call(values[self.pasted] or "")
         except UsageError as error:
             problem = tag("p.problem", say.message(error.problems[0]), role="alert")
             return {self.paste_result: problem}
+        form = filling.with_call(self.inputs.read(values), call)
         size = form["world_size"]
         if size.isdecimal() and int(size) > self.host.most_processes(on_cpu=not self.host.gpus):
             form["target"] = "cluster"
         report = tag("p.facts", say("form.filled", count=len(form["extra"].splitlines())))
+        if call.left_out:
+            warning = say("form.left_out", lines="; ".join(call.left_out))
+            report = joined([report, tag("p.reason.pending", warning)])
         return self.inputs.filled(form) | {self.paste_result: report}
 
 
