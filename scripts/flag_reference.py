@@ -39,7 +39,7 @@ def _table(title: str, *groups: Any, use: object = None) -> Iterator[str]:
 
 
 def _rows(title: str, actions: list[Action]) -> Iterator[str]:
-    yield f"\n## {title}\n\n| flag | default | meaning |\n| --- | --- | --- |"
+    yield f"\n## {title}\n\n| Flag | Default | Meaning |\n| --- | --- | --- |"
     yield from map(_row, actions)
 
 
@@ -51,7 +51,7 @@ def _older_flags() -> Iterator[str]:
         flag, equals, value = key.partition("=")
         suffix = {"": " (no value)", "*": " VALUE"}.get(value, f" {value}") if equals else ""
         by_outcome.setdefault((migration.kind, migration.text), []).append(f"`{flag}{suffix}`")
-    yield "\n## Older flags\n\n| flags | now | |\n| --- | --- | --- |"
+    yield "\n## Older flags\n\n| Flags | Now | |\n| --- | --- | --- |"
     for (kind, text), flags in by_outcome.items():
         outcome = f"`{text.removesuffix(' {}')}`" if kind == "renamed" else text
         yield f"| {', '.join(flags)} | {kind} | {_cell(outcome)} |"
@@ -98,7 +98,7 @@ def page() -> str:
         if feature.options:
             lines += _table(f"Training: {feature.name}", feature.options, use=Use.TRAIN)
     features = [feature.options for feature in registered_features() if feature.options]
-    lines.append("\n## Training: more choices\n\n| flag | choices | meaning |\n| --- | --- | --- |")
+    lines.append("\n## Training: more choices\n\n| Flag | Choices | Meaning |\n| --- | --- | --- |")
     for dest, (choices, meaning) in EXTRA_CHOICES.items():
         listed = ", ".join(f"`{choice}`" for choice in choices)
         lines.append(f"| `--{dest.replace('_', '-')}` | {listed} | {meaning} |")

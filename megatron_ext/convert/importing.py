@@ -141,7 +141,7 @@ def _require_routable(args: Namespace) -> None:
 def _caveats(model: Namespace, config: Values) -> Iterator[str]:
     yield from latent_epsilon_caveats(model)
     if keys := ", ".join(unread_keys(config)):
-        yield f"config.json has keys that transformers never reads, and nor do we: {keys}."
+        yield f"config.json has keys that are ignored, here as in transformers: {keys}."
     if config.get("embd_pdrop", model.hidden_dropout) != model.hidden_dropout:
         yield (
             f"config.json has embd_pdrop = {config['embd_pdrop']}, but in Megatron the embedding "

@@ -24,7 +24,7 @@ def length_from_epochs(command: Command) -> Iterator[str]:
     elif sample_length(args):
         try:
             samples = max(1, int(args.train_epochs * command.task.samples_per_epoch()))
-            command.notices.append(f"{args.train_epochs:g} epochs are {samples:,} samples.")
+            command.notices.append(f"--train-epochs {args.train_epochs:g} is {samples:,} samples.")
         except UsageError as error:
             yield from error.problems
     set_length(args, samples)

@@ -84,8 +84,8 @@ def indivisible(command: Command) -> Iterator[str]:
                 parts.append(hint or str(factor))
             below = value // divisor * divisor
             nearest = f"{below} or {below + divisor}" if below else str(divisor)
-            text = f"{command.spell(dest)} is not a multiple of {' x '.join(parts)}. Try {nearest}."
-            yield Problem(text, dest, *(name for name in sizes if sizes[name] > 1))
+            text = f"{command.spell(dest)} is not a multiple of {' x '.join(parts)}. Try {nearest}"
+            yield Problem(f"{text}, or another divisor.", dest, *(d for d in sizes if sizes[d] > 1))
 
     tp = "tensor_model_parallel_size"
     pp = "pipeline_model_parallel_size"

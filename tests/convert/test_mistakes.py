@@ -36,7 +36,7 @@ def test_all_config_values_without_a_counterpart_are_named(llama, refusal):
 def test_a_key_that_transformers_never_reads_gets_a_note(llama, refusal, capsys):
     edit_config(llama, made_by="me")
     main(["import-hf", str(llama), f"{llama}/in"])
-    assert "never reads, and nor do we: made_by" in capsys.readouterr().err
+    assert "ignored, here as in transformers: made_by" in capsys.readouterr().err
     edit_config(llama, auto_map={"AutoModel": "own.Model"})  # Its own code may read any key.
     assert "made_by" in refusal(["import-hf", llama, llama / "out"])
 

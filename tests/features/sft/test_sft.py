@@ -183,7 +183,7 @@ def test_epochs_with_the_other_spelling_of_the_length(imported, chats):
         f"{chats} {sizes} {tokenizer} --micro-batch-size 1 --lr 1 --split 1,0,0 --no-sft-packing"
     )
     findings = judged("--encoder-seq-length 64 --train-epochs 3", base=flags)
-    assert findings.errors == [] and "3 epochs are 12 samples." in findings.notices
+    assert findings.errors == [] and "--train-epochs 3 is 12 samples." in findings.notices
 
 
 @pytest.mark.slow
