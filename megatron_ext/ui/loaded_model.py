@@ -40,8 +40,9 @@ class Served:
         """The pieces of the answer to a request with `messages` or with a `prompt`."""
         is_chat = "messages" in request
         route = "/v1/chat/completions" if is_chat else "/v1/completions"
-        limit = request.get("max_tokens") or min(_USUAL_ANSWER, self.positions // 2)
-        body = request | {"max_tokens": limit, "stream": True}
+        # Without a limit, serve lets a chat fill the context, and gives a text only 16 tokens.
+        usual = None if is_chat else min(_USUAL_ANSWER, self.positions // 2)
+        body = request | {"max_tokens": request.get("max_tokens") or usual, "stream": True}
         try:
             with self.client.stream("POST", route, json=body) as response:
                 if response.is_error:

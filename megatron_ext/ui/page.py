@@ -9,7 +9,7 @@ from megatron_ext.ui.drawing import QUIETLY, Labels, keep_drawn
 from megatron_ext.ui.runs_tab import RunsTab
 from megatron_ext.ui.setup.tab import SetUpTab
 from megatron_ext.ui.texts import LANGUAGES, Translator
-from megatron_ext.ui.try_tab import TryTab
+from megatron_ext.ui.try_tab import Conversation, TryTab
 
 _RECALL_LANGUAGE = """() => localStorage.getItem("megatron_ext.language")
     ?? (navigator.language.startsWith("zh") ? "zh" : "en")"""
@@ -48,6 +48,7 @@ def build_page(root: Path) -> gr.Blocks:
         chat.connect(language, try_tab.select)
         set_up.started.change(_opening("runs"), set_up.started, [runs.chosen, tabs], **QUIETLY)
         runs.try_it.click(_opening("try"), runs.chosen, [chat.model, tabs], **QUIETLY)
+        runs.try_it.click(Conversation, outputs=chat.conversation, **QUIETLY)
         if set_up.host.gpus:  # The run was planned with the whole GPU.
             set_up.started.change(chat.slot.unload, **QUIETLY)
     return page

@@ -22,9 +22,10 @@ from megatron_ext.files.atomic import write_atomically
 from megatron_ext.files.text import read_text
 from megatron_ext.files.versions import require_known_version
 from megatron_ext.ui import supervisor
+from megatron_ext.ui.supervisor import RECORD
 
-RECORD = "run.json"
 RECORD_VERSION = 1
+CHECKPOINTS = "checkpoints"
 _EXIT = "exit.json"
 _LOG = "log.txt"
 _STOPPED = "stopped"
@@ -150,6 +151,13 @@ def find_runs(root: Path) -> dict[str, Run]:
             started[path.parent] = path.stat().st_mtime
     latest_first = sorted(started, key=started.__getitem__, reverse=True)
     return {folder.name: Run(folder) for folder in latest_first}
+
+
+def model_path(root: Path, name: str) -> str:
+    """A run's name, or its folder, stands for its checkpoints. Any other text stays as it is."""
+    folder = Path(name) if os.path.exists(name) else root / name
+    is_a_run = bool(name) and os.path.exists(folder / RECORD)
+    return (is_a_run and Run(folder).record().save) or name
 
 
 def unused_folder(root: Path, name: str) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 
 import gradio as gr
 
+from megatron_ext.arguments.settings import split_words
 from megatron_ext.errors import UsageError
 from megatron_ext.ui import curves
 from megatron_ext.ui.drawing import QUIETLY, Labels, Look, Values, keep_drawn, panel
@@ -105,12 +106,17 @@ class RunsTab:
             self.notes: {"value": note_list(runs[name].notes(), say)},
             self.stop: {"visible": status.is_going},
             self.resume: {"visible": status.can_continue},
-            self.try_it: {"visible": status.saved_step is not None},
+            self.try_it: {"visible": status.saved_step is not None and _writes_text(runs[name])},
             self.metric: {"choices": list(names or [_FIRST_METRIC])},
             self.others: {"choices": [each for each in runs if each != name]},
             self.plot: {"value": plot},
             self.log: {"value": {"run": name, "text": runs[name].log(), "held": say("runs.held")}},
         }
+
+
+def _writes_text(run: Run) -> bool:
+    tasks = [each.values for each in split_words(run.record().flags) if each.flag == "--task"]
+    return not {("reward",), ("ptune",)} & set(tasks)
 
 
 def _metric_name(metric: str, say: Translator) -> str:

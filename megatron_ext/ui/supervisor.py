@@ -10,12 +10,15 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.files.atomic import write_atomically
 from megatron_ext.toolkit.local_ranks import start_detached
 
+RECORD = "run.json"
 EXIT_VERSION = 1
 _SECONDS_FOR_LAST_WORDS = 2
 
@@ -24,9 +27,20 @@ def main(exit_file: str, processes: str, *command: str) -> None:
     pids = start_detached(command, int(processes), sys.stderr.buffer)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is for the ranks, which save first.
     print(*pids, flush=True)
+    threading.Thread(target=_stop_once_deleted, args=(exit_file, pids), daemon=True).start()
     rank, code = _first_failure(pids)
     ending = {"version": EXIT_VERSION, "rank": rank, "code": code}
     write_atomically(Path(exit_file), json.dumps(ending).encode())
+
+
+def _stop_once_deleted(exit_file: str, pids: list[int]) -> None:
+    """Without its folder, a run is on no list, and the page could never stop it."""
+    record = Path(exit_file).with_name(RECORD)
+    while record.exists() or os.fstat(sys.stderr.fileno()).st_nlink:  # That is the log.
+        time.sleep(1)
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
 
 
 def _first_failure(pids: list[int]) -> tuple[int, int]:

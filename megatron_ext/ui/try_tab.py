@@ -12,7 +12,7 @@ from megatron_ext.ui.drawing import QUIETLY, Labels, Look, Values, keep_drawn, p
 from megatron_ext.ui.loaded_model import ModelSlot, Served
 from megatron_ext.ui.markup import Html, joined, tag
 from megatron_ext.ui.run_status import status_of
-from megatron_ext.ui.runs import find_runs
+from megatron_ext.ui.runs import find_runs, model_path
 from megatron_ext.ui.texts import Translator
 
 # By field of the request: the lowest value, the highest, the first, and the slider's step.
@@ -30,6 +30,8 @@ class Conversation:
     messages: list[dict[str, str]] = field(default_factory=list)
     problem: str = ""
     is_loading: bool = False
+    model: str = ""
+    """The one that has answered. Another starts a new conversation."""
 
 
 class TryTab:
@@ -69,16 +71,16 @@ class TryTab:
     def connect(self, language: gr.Radio, opened: Any) -> None:
         self.language = language
         state = self.conversation
-        inputs = {state, language, self.model, self.message, self.system, self.is_plain}
-        answering = gr.on(
-            [self.send.click, self.message.submit],
-            self._answer,
-            inputs | set(self.sampling.values()),
-            [state, self.message],
-            concurrency_limit=2,
-            **QUIETLY,
-        )
-        self.interrupt.click(_interrupted, state, state, cancels=[answering], **QUIETLY)
+        # The browser empties the box. The server would be too late for what is typed next.
+        self.sent = gr.Textbox(visible=False)
+        boxes = [self.sent, self.message]
+        sending = [self.send.click, self.message.submit]
+        taken = gr.on(sending, None, self.message, boxes, js='(text) => [text, ""]')
+        inputs = {state, language, self.model, self.sent, self.system, self.is_plain}
+        inputs |= set(self.sampling.values())
+        outputs = [state, self.message]
+        answering = taken.then(self._answer, inputs, outputs, trigger_mode="always_last", **QUIETLY)
+        self.interrupt.click(self._interrupt, state, outputs, cancels=[answering], **QUIETLY)
         self.clear.click(Conversation, outputs=state, cancels=[answering], **QUIETLY)
         self.load.click(self._load, {language, self.model}, state, cancels=[answering], **QUIETLY)
         self.unload.click(self._unload, outputs=state, cancels=[answering], **QUIETLY)
@@ -107,8 +109,7 @@ class TryTab:
         name = (values[self.model] or "").strip()
         if not name:
             raise UsageError(Translator(values[self.language])("try.choose"))
-        run = find_runs(self.root).get(name)
-        return run.record().save if run else name
+        return model_path(self.root, name)
 
     def _load(self, values: Values) -> Iterator[Conversation]:
         yield Conversation(is_loading=True)
@@ -119,20 +120,31 @@ class TryTab:
         else:
             yield Conversation()
 
+    def _interrupt(self, conversation: Conversation) -> tuple[Conversation, Any]:
+        """A question that has no answer yet goes back into its box."""
+        if conversation.is_loading:
+            self.slot.unload()
+        messages, model = conversation.messages, conversation.model
+        if not messages or messages[-1]["content"]:
+            return Conversation(messages, model=model), gr.skip()
+        return Conversation(messages[:-2], model=model), messages[-2]["content"]
+
     def _unload(self) -> Conversation:
         self.slot.unload()
         return Conversation()
 
     def _answer(self, values: Values) -> Iterator[tuple[Conversation, Any]]:
-        text, earlier = values[self.message], values[self.conversation].messages
+        text, before = values[self.sent], values[self.conversation]
         if not text:
             yield gr.skip(), gr.skip()
             return
-        messages = [*earlier, {"role": "user", "content": text}]
         try:
             name, request = self._chosen_model(values), self._sampling(values)
+            before = before if before.model == name else Conversation(model=name)
+            messages = [*before.messages, {"role": "user", "content": text}]
             is_loaded = self.slot.served is not None and self.slot.served.name == name
-            yield Conversation(_with_answer(messages, ""), is_loading=not is_loaded), ""
+            waiting = Conversation(_with_answer(messages, ""), is_loading=not is_loaded, model=name)
+            yield waiting, gr.skip()
             served = self.slot.holding(name)
             if served.has_template and not values[self.is_plain]:
                 system = [{"role": "system", "content": values[self.system]}]
@@ -142,9 +154,9 @@ class TryTab:
             answer = ""
             for piece in served.answer(request):
                 answer += piece
-                yield Conversation(_with_answer(messages, answer)), gr.skip()
+                yield Conversation(_with_answer(messages, answer), model=name), gr.skip()
         except UsageError as error:  # The message goes back into its box.
-            yield Conversation(earlier, "\n".join(error.problems)), text
+            yield Conversation(before.messages, "\n".join(error.problems), model=before.model), text
 
     def _sampling(self, values: Values) -> dict[str, Any]:
         say = Translator(values[self.language])
@@ -156,12 +168,6 @@ class TryTab:
                 raise UsageError(f"{say(f'try.{name}')}: {say('problems.whole_number')}")
             request[name] = int(typed) if typed else None
         return request
-
-
-def _interrupted(conversation: Conversation) -> Conversation:
-    """A question that has no answer yet is dropped, so that the turns still alternate."""
-    messages = conversation.messages
-    return Conversation(messages if messages and messages[-1]["content"] else messages[:-2])
 
 
 def _with_answer(messages: list[dict[str, str]], answer: str) -> list[dict[str, str]]:

@@ -1,6 +1,7 @@
 """A server with the page, and a person at a 1,280 x 800 Chromium."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -79,7 +80,7 @@ class Visitor:
 
     def copies(self, name="command", tab="Command"):
         self.opens(tab)
-        expect(self[f"#{name} textarea"]).not_to_have_value("")
+        expect(self[f"#{name} textarea"]).not_to_have_value(re.compile("^$|^# Fix"))
         return self[f"#{name} textarea"].input_value()
 
     def starts(self, name):

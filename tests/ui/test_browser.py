@@ -125,6 +125,12 @@ def test_a_changed_form_leaves_no_old_command_to_copy(user):
     assert "--train-iters 40" in user.copies()
 
 
+def test_nothing_is_lost_that_is_typed_right_after_a_click(user):
+    user.clicks("Empty the form")
+    user.field("train_iters").press_sequentially("123456", delay=100)
+    user.checks("123,456 steps")
+
+
 def test_only_the_tasks_own_fields_show(user):
     expect(user["#field-dpo_beta, #field-lora_rank, #field-hf_model"].first).to_be_hidden()
     user.ticks("DPO", "Use LoRA", "A checkpoint")

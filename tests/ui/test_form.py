@@ -75,7 +75,7 @@ def test_typing_mistakes():
     assert typing_mistakes(empty_form() | {"lr": "1e-4", "name": "第 1 次", "dpo_beta": "x"}) == {}
 
 
-def test_a_stored_form_of_any_release_opens():
+def test_values_that_do_not_suit_their_fields_are_left_out():
     stored = {"lr": "3", "task": "gone", "lora": "yes", "old": 1, "lora_targets": [["q"]]}
     assert tidied(stored) == empty_form() | {"lr": "3"}
     assert tidied(None) == tidied([]) == empty_form()
@@ -118,7 +118,7 @@ _PIECES = [
     ["", "--sft", *(f"--task {task}" for task in TASKS)],
     ["", '--data-path "bob\'s x"', "--data-path 1 a 2 'b c'", "--data-path 1 a", "--data-path a b"],
     ["", "--lora-rank 4 --lora-targets q v", "--lora-alpha 3", "--lora_rank=2"],
-    ["", "--lr 1 --lr 2", "--lr=-1", "--optimizer sgd", "--tokenizer-model t"],
+    ["", "--lr 1 --lr 2", "--lr=-1", "--optimizer sgd", "--split 9,1"],
     ["", "--swiglu --seed 3", "--truncation-strategy left --predict-with-generate"],
 ]
 

@@ -10,9 +10,10 @@ from megatron_ext.arguments.parsing import read_command
 from megatron_ext.cli import main
 from megatron_ext.ui.setup import findings, plan_picture, scripts
 from megatron_ext.ui.setup.fields import SHARDING, empty_form
-from megatron_ext.ui.setup.filling import with_layout
+from megatron_ext.ui.setup.filling import with_call, with_layout
 from megatron_ext.ui.setup.host import Host
 from megatron_ext.ui.setup.judging import judge, search_layouts
+from megatron_ext.ui.setup.pasting import training_call
 from megatron_ext.ui.texts import Translator
 from tests.features.small_chat import save_chat_model
 
@@ -84,6 +85,34 @@ def test_a_checkpoint_is_tuned_in_bf16_on_a_gpu_and_its_folder_is_not_taken(chec
     assert on_cpu.is_ok and on_gpu.is_ok and on_gpu.plan and "--lr 0.0002" in on_cpu.notices[0]
     assert "--bf16" in on_gpu.words and "--bf16" not in on_cpu.words
     assert "another run's checkpoints" in checked(save=base).marks["save"]
+
+
+def test_a_job_without_a_plan_is_not_called_sound(checked):
+    verdict = checked(**CLUSTER, tokenizer_model="/on/the/cluster")
+    shown = findings.show(verdict, [], Translator())
+    assert "No errors" not in shown and "not been checked" in shown and "--vocab-size" in shown
+
+
+def test_tiny_on_a_text_asks_for_a_tokenizer_and_takes_one(checked, tmp_path):
+    (tmp_path / "my text.txt").write_text("the cat sat on a mat\n" * 400)
+    save_chat_model(tmp_path / "model")
+    data = {"data_path": f"{tmp_path}/my text.txt"}
+    assert list(checked(**data).marks) == ["tokenizer_model"]
+    assert checked(**data, tokenizer_model=f"{tmp_path}/model").is_ok
+
+
+def test_a_task_that_keeps_its_best_checkpoint_keeps_its_interval(checked, tmp_path):
+    save_chat_model(tmp_path / "model")
+    main(["import-hf", f"{tmp_path}/model", f"{tmp_path}/base"])
+    (rows := tmp_path / "rows.tsv").write_text("a mat\t0\none log\t1\n" * 16)
+    extra = f"--task ptune --load {tmp_path}/base --train-file {rows} --valid-file {rows}"
+    assert checked(source="flags", extra=f"{extra} --classes cat dog --micro-batch-size 4").is_ok
+
+
+def test_the_pages_own_command_can_be_pasted_for_another_run(checked):
+    call = training_call(scripts.command_line(checked(lr="0.5")))
+    form = with_call(empty_form(), call)
+    assert (form["lr"], form["save"]) == ("0.5", "") and checked(**form).is_ok
 
 
 def test_tuning_random_weights_is_warned_of(checked):

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import signal
 import subprocess
 import sys
 
@@ -109,6 +110,21 @@ def test_a_rank_that_fails_takes_the_others_with_it(tmp_path):
     # It returns only when all that share its output are gone.
     subprocess.run([*words, "bash", "-c", rank], capture_output=True, timeout=60, check=True)
     assert runs.Run(tmp_path).ending() == (1, 3)
+
+
+def test_a_run_whose_folder_is_deleted_is_stopped(tmp_path):
+    words = [sys.executable, "-m", supervisor.__name__, tmp_path / "exit.json", "1", "sleep", "600"]
+    with (tmp_path / "log.txt").open("w") as log:
+        (tmp_path / "log.txt").unlink()
+        subprocess.run(words, stderr=log, timeout=60, check=True)
+    assert runs.Run(tmp_path).ending() == (0, -signal.SIGTERM)
+
+
+def test_a_runs_name_or_folder_stands_for_its_checkpoints(tmp_path):
+    (tmp_path / "a").mkdir()
+    run_with(tmp_path / "a", save="/saved")
+    names = ["a", f"{tmp_path}/a", "b", "", "org/model"]
+    assert [runs.model_path(tmp_path, name) for name in names] == ["/saved", "/saved", *names[2:]]
 
 
 def test_ticks_enclose_any_range():

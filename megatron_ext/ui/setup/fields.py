@@ -169,7 +169,7 @@ def empty_form() -> Form:
 
 
 def tidied(values: Any) -> Form:
-    """A whole form, from what a browser has sent or stored, even for another release."""
+    """A whole form, from what a browser has sent, which can be `None` for an empty field."""
     form = empty_form()
     for name, value in values.items() if isinstance(values, dict) else ():
         field = FIELDS.get(name)

@@ -5,10 +5,12 @@ import itertools
 import os
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from megatron_ext.arguments.settings import Setting, split_words
 from megatron_ext.data.blends import is_weight
+from megatron_ext.ui.runs import CHECKPOINTS, page_flags
 from megatron_ext.ui.setup.fields import FIELDS, TASKS, Field, Form, Kind, empty_form, parsed
 from megatron_ext.ui.setup.form import config_flags, extra_parameters, paths_in
 from megatron_ext.ui.setup.pasting import Call
@@ -18,7 +20,7 @@ _OF_THE_PAGE = ("target", "name", "gpu_memory", "skip_files")
 
 def with_call(form: Form, call: Call) -> Form:
     """The form of a pasted command. Only the right column's fields are kept."""
-    settings = [_with_dashes(each) for each in split_words(call.flags)]
+    settings = _without_the_pages_own([_with_dashes(each) for each in split_words(call.flags)])
     filled = empty_form() | {name: form[name] for name in _OF_THE_PAGE}
     filled["world_size"] = call.world_size
     return _with_settings(filled, _take_choices(filled, settings))
@@ -37,6 +39,17 @@ def with_layout(form: Form, flags: str, removed: list[str]) -> Form:
     left_out = [*form["leave_out"].split(), *map(recipe.flag, in_files)]
     filled["leave_out"] = " ".join(dict.fromkeys(left_out))
     return _with_settings(filled, kept + new)
+
+
+def _without_the_pages_own(settings: list[Setting]) -> list[Setting]:
+    """A command that was copied from the page names the folder of the run that it was made for."""
+    for metrics in (each for each in settings if each.flag == "--metrics-file" and each.values):
+        folder = Path(metrics.values[0]).parent
+        own = split_words(page_flags(folder))
+        if all(each in settings for each in own):
+            own.append(Setting("--save", (str(folder / CHECKPOINTS),)))
+            return [each for each in settings if each not in own]
+    return settings
 
 
 def _take_choices(form: Form, settings: list[Setting]) -> list[Setting]:

@@ -68,7 +68,7 @@ def error_list(marks: Marks, say: Translator) -> Html:
     items = []
     for name, message in marks:
         link = name and tag("a", say(f"labels.{name}"), href=f"#field-{name}")
-        items.append(tag("li", link, " " if link else None, message))
+        items.append(tag("li", link, ": " if link else None, message))
     headline = tag("p.verdict.failed", say("findings.errors", count=len(marks)))
     return joined([headline, tag("ul.errors", *items)])
 
@@ -80,4 +80,7 @@ def show(verdict: Verdict, marks: Marks, say: Translator) -> Html:
     if verdict.steps:
         facts.append(say("findings.size", steps=verdict.steps, tokens=verdict.tokens_per_step))
     headline = tag("p.verdict.finished", say("findings.ok"), tag("span", " · ".join(facts)))
+    if verdict.why_no_plan:
+        reason = tag("span", say.message(verdict.why_no_plan))
+        headline = tag("p.verdict.pending", say("findings.unplanned"), reason)
     return joined([headline, note_list(verdict.notices, say)])

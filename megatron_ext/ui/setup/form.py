@@ -85,6 +85,9 @@ def _choice_words(form: Form) -> Iterator[str]:
         raise UsageError(Problem("name the model to start from.", model))
     if source == "recipe":
         yield f"--config={form['recipe']}"
+        is_null = parsed(f"--config={form['recipe']}").args.tokenizer_type == "NullTokenizer"
+        if is_null and typed(form, "tokenizer_model") and not form["tokenizer_type"]:
+            yield "--tokenizer-type=HuggingFaceTokenizer"  # That one would not read a model.
     if source == "checkpoint":
         yield "--use-checkpoint-args"
     if task != "pretrain":

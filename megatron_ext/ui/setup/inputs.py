@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from megatron_ext.ui.drawing import QUIETLY, Labels, Look, Values, panel
+from megatron_ext.ui.drawing import Labels, Look, Values, panel
 from megatron_ext.ui.markup import Html, joined, tag
 from megatron_ext.ui.setup.fields import (
     FIELDS,
@@ -20,9 +20,8 @@ from megatron_ext.ui.setup.fields import (
 )
 from megatron_ext.ui.setup.findings import Marks
 from megatron_ext.ui.setup.form import USUAL_RANK
-from megatron_ext.ui.texts import Translator
+from megatron_ext.ui.texts import Translator, asset
 
-_STORAGE = "megatron_ext.form"
 _WIDE = (Kind.RADIO, Kind.LINES, Kind.TICKS)
 _ALSO_WIDE = ("data_path", "lora")
 _TYPED = (Kind.TEXT, Kind.PATH, Kind.PATHS)
@@ -72,23 +71,27 @@ class Inputs:
         return tidied({name: values[each] for name, each in self.by_name.items()})
 
     def filled(self, form: Form) -> Values:
-        return {each: form[name] for name, each in self.by_name.items()}
+        return {self.by_name[name]: value for name, value in form.items()}
 
-    def keep_in_the_browser(self, load: Any) -> None:
-        """What was typed is still there after a reload."""
+    def keep_in_the_browser(self, load: Any, reset: Any) -> None:
+        """What was typed is still there after a reload.
+
+        The browser does all this by itself. An answer from the server would come a moment later,
+        and overwrite what has been typed since.
+        """
         inputs = list(self.by_name.values())
-        store = f"""(...values) => {{
-            const entries = {json.dumps(list(self.by_name))}.map((name, n) => [name, values[n]]);
-            localStorage.setItem("{_STORAGE}", JSON.stringify(Object.fromEntries(entries)));
-        }}"""
-        gr.on([each.change for each in inputs], None, inputs, js=store, trigger_mode="multiple")
-        load(
-            lambda stored: self.filled(tidied(stored)),
-            gr.JSON(visible=False),
+        fields = [[name, FIELDS[name].first, FIELDS[name].choices] for name in self.by_name]
+        form = f"({asset('form.js')})({json.dumps(fields)})"
+        changes = [each.change for each in inputs]
+        gr.on(
+            changes,
+            None,
             inputs,
-            js=f'() => JSON.parse(localStorage.getItem("{_STORAGE}"))',
-            **QUIETLY,
+            js=f"(...values) => {form}.store(values)",
+            trigger_mode="multiple",
         )
+        load(None, outputs=inputs, js=f"() => {form}.recall()")
+        reset(None, outputs=inputs, js=f"() => {form}.empty()")
 
     def look(self, form: Form, marks: Marks, settled: dict[str, Any], say: Translator) -> Look:
         """`settled` has the values that the last check found, if the form is still that one."""
@@ -147,6 +150,8 @@ def _default(field: Field, form: Form, settled: dict[str, Any]) -> str:
             value = shlex.join(recipe.settings[name].values) if recipe.given(name) else value
     if isinstance(value, list | tuple):
         return " ".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:g}"
     return "" if value is None or isinstance(value, bool) else str(value)
 
 
@@ -155,7 +160,7 @@ def help_of(field: Field, say: Translator) -> str:
     key = f"help.{field.name}"
     if say.has(key):
         return say(key)
-    return " ".join((action_of(field.name).help or "").replace("%%", "%").split())
+    return " ".join((action_of(field.name).help or "").replace("%%", "%").replace("`", "").split())
 
 
 def _note(field: Field, form: Form, problems: list[str], default: str, say: Translator) -> Html:

@@ -26,6 +26,7 @@ USUAL_GPU_GB = 80
 _SAVES_IN_A_RUN = 5
 _MOST_UNSAVED_STEPS = 500
 _RETENTION = ("keep_last_checkpoints", "keep_best_checkpoints", "save_retain_interval")
+_NEEDS_A_TOKENIZER = "text needs a tokenizer, such as openai-community/gpt2."
 _SET_BY_THE_PAGE = "metrics_file dist_url rank"
 
 
@@ -117,13 +118,14 @@ def _check_here(words: list[str], asked: Command, host: Host, folder: Path) -> _
     if not host.gpus and asked.args.device != "cpu":
         words = [*words, "--device=cpu"]
     if not asked.args.save:
-        words = [*words, f"--save={folder / 'checkpoints'}"]
+        words = [*words, f"--save={folder / runs.CHECKPOINTS}"]
     words = words + [each for each in runs.page_flags(folder) if each not in words]
     has_interval = asked.given("save_interval")
     if not has_interval and asked.args.keep_best_checkpoints and asked.args.eval_interval:
         words.append(f"--save-interval={asked.args.eval_interval}")  # It needs a score at each.
         has_interval = True
     checked = _check(words, False, host)
+    has_interval |= bool(checked.command.args.keep_best_checkpoints)  # A task has chosen both.
     if not has_interval and checked.size and checked.size.steps:
         checked = _check(words + _saving_flags(asked, checked.size.steps), False, host)
     args = checked.command.args
@@ -153,6 +155,8 @@ def _verdict(checked: _Checked) -> Verdict:
     )
     if args.world_size == 1:  # That needs no note.
         verdict.notices = [each for each in command.notices if "world size of 1," not in each]
+    if any("NullTokenizer takes ids" in each for each in command.problems):  # One for each line.
+        verdict.errors = [Problem(_NEEDS_A_TOKENIZER, "tokenizer_model")]
     if command.problems:
         return verdict
     flags = (name for name, field in FIELDS.items() if field.is_flag)
@@ -182,5 +186,5 @@ def _add_plan(verdict: Verdict, command: Command, memory_gb: float) -> None:
     try:
         verdict.plan, _ = plan(words)
     except UsageError as error:
-        verdict.notices.append(f"there is no memory plan: {' '.join(error.problems)}")
+        verdict.why_no_plan = " ".join(error.problems)
         verdict.plan_words = []

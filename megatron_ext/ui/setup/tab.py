@@ -15,7 +15,7 @@ from megatron_ext.ui.drawing import QUIETLY, Labels, Look, Values, keep_drawn, p
 from megatron_ext.ui.markup import Html, joined, note_list, tag
 from megatron_ext.ui.setup import filling, findings, plan_picture, preview, scripts
 from megatron_ext.ui.setup.checker import Checker
-from megatron_ext.ui.setup.fields import SECTIONS, Form, empty_form
+from megatron_ext.ui.setup.fields import SECTIONS, Form
 from megatron_ext.ui.setup.findings import Marks
 from megatron_ext.ui.setup.form import typed, typing_mistakes
 from megatron_ext.ui.setup.host import Host
@@ -91,7 +91,7 @@ class SetUpTab:
         fields = list(self.inputs.by_name.values())
         form = set(fields)
         sections = list(self.sections.values())
-        self.inputs.keep_in_the_browser(load)
+        self.inputs.keep_in_the_browser(load, self.reset.click)
 
         def checking(trigger: Any) -> None:
             outputs = [self.check, *sections]
@@ -103,7 +103,7 @@ class SetUpTab:
         checking(applying.then)
         pasting = [*fields, self.paste_result]
         self.fill.click(self._fill, form | {self.pasted, language}, pasting, **QUIETLY)
-        self.reset.click(lambda: self.inputs.filled(empty_form()), outputs=fields, **QUIETLY)
+        gr.on([self.reset.click, language.input], None, outputs=self.paste_result, js='() => ""')
 
         inputs = [*fields, self.check, language]
         outputs = [*self.inputs.components, *self.copies.values(), self.start_button]
@@ -122,7 +122,7 @@ class SetUpTab:
             self.start_button: {"visible": form["target"] == "here"},
             self.details: {"visible": verdict is not None},
         }
-        copies = ["", "", ""]
+        copies = [say("form.no_copy")] * len(_COPIES)
         if verdict:
             marks = findings.marks_of(verdict, form, say)
             summary = findings.show(verdict, marks, say)
@@ -149,11 +149,19 @@ class SetUpTab:
         model = "".join(filter(_suits_a_name, os.path.basename(model.rstrip("/"))))[:40]
         return typed(form, "name") or f"{form['task']}-{model}"
 
+    def _with_runs(self, form: Form) -> Form:
+        """Where a field wants a checkpoint, a run's name will do."""
+        found = dict(form)
+        for name in ("pretrained_checkpoint", "reward_model"):
+            lines = (line.strip() for line in form[name].splitlines())
+            found[name] = "\n".join(runs.model_path(self.root, line) for line in lines)
+        return found
+
     def _judge(self, form: Form) -> Verdict:
         is_here = form["target"] == "here"
         folder = runs.unused_folder(self.root, self._name(form)) if is_here else None
         try:
-            verdict = self.checker.call("judge", form, self.host, folder)
+            verdict = self.checker.call("judge", self._with_runs(form), self.host, folder)
         except UsageError as error:
             verdict = Verdict(list(error.problems))
         if "plugin" in form["extra"]:  # What a plugin registers would stay for later checks.
@@ -217,7 +225,8 @@ class SetUpTab:
         if check is None or check.form != form or not (check.verdict and check.verdict.layouts):
             return gr.skip()
         layout = check.verdict.layouts[int(click.choice)]
-        return self.inputs.filled(filling.with_layout(form, layout["flags"], layout["remove"]))
+        changed = filling.with_layout(form, layout["flags"], layout["remove"])
+        return self.inputs.filled({n: v for n, v in changed.items() if v != form[n]}) or gr.skip()
 
     def _fill(self, values: Values) -> Values:
         say = Translator(values[self.language])

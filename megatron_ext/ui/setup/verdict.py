@@ -37,6 +37,8 @@ class Verdict:
     rows: list[Row] = field(default_factory=list)
     plan: dict[str, Any] | None = None
     """As `plan --json` prints it."""
+    why_no_plan: str = ""
+    """Of a command without errors."""
     plan_words: list[str] = field(default_factory=list)
     layouts: list[dict[str, Any]] | None = None
     """`None` until they have been searched for."""
