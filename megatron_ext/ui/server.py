@@ -21,14 +21,14 @@ from megatron_ext.ui.texts import asset
 def serve(host: str, port: int, root: Path, password: str | None) -> None:
     try:
         page = build_page(root)
-        _launch(page, host, port, password)
+        launch(page, host, port, password)
         print(f"the page is at http://{host}:{port}. Ctrl-C closes it, and runs go on.", flush=True)
         page.block_thread()
     finally:
         children.end_all()
 
 
-def _launch(page: gr.Blocks, host: str, port: int, password: str | None) -> None:
+def launch(page: gr.Blocks, host: str, port: int, password: str | None) -> None:
     try:
         page.launch(
             server_name=host,

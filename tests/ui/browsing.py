@@ -16,11 +16,10 @@ expect.set_options(timeout=120_000)
 
 
 @contextmanager
-def serving(folder, *flags, **environment):
+def serving(folder, *flags):
     port = free_port()
     words = [sys.executable, "-m", "megatron_ext", "ui", f"--port={port}", *flags]
-    options = {"env": os.environ | environment, "cwd": folder, "stdout": subprocess.PIPE}
-    with subprocess.Popen(words, text=True, **options) as server:
+    with subprocess.Popen(words, text=True, cwd=folder, stdout=subprocess.PIPE) as server:
         try:
             assert "the page is at" in server.stdout.readline()
             server.address = f"http://127.0.0.1:{port}"

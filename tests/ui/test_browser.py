@@ -17,8 +17,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from megatron_ext.arguments.settings import split_words
 from megatron_ext.files.metrics_reader import read_metrics, series
+from megatron_ext.ui.run_status import status_of
 from megatron_ext.ui.runs import Run, find_runs
 from tests.features.small_chat import WORDS, save_chat_model
+from tests.harness.processes import free_port
 from tests.ui.browsing import CHROMIUM, Visitor, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
@@ -214,6 +216,13 @@ def test_a_run_that_diverges_has_failed_and_says_why(user):
     user.photographs("failed")
 
 
+def test_a_run_that_is_killed_has_failed_and_says_why(user, home):
+    user.starts("killed")
+    os.kill(Run(home / RUNS / "killed").living()[0], signal.SIGKILL)
+    user.sees("#run-status", "Failed")
+    user.sees("#run-status .reason", "killed by SIGKILL")
+
+
 def test_start_runs_the_command_that_check_has_judged(user, home):
     user.unfolds("Advanced")
     user.picks(user.field("sharding"), "zero3")
@@ -385,10 +394,30 @@ def test_a_stopped_run_continues_with_one_click(endless, user):
     assert [each["step"] for each in records if each["event"] == "start"] == [0, reached]
 
 
-# These come last: they end the server, and then the run.
+def test_a_password_keeps_others_out(browser):
+    """An empty page will do, and starts much faster than ours."""
+    import gradio
+
+    from megatron_ext.ui.server import launch
+
+    with gradio.Blocks(analytics_enabled=False) as page:
+        gradio.HTML("<h1>Inside</h1>")
+    launch(page, "127.0.0.1", port := free_port(), "secret")
+    try:
+        assert status(f"http://127.0.0.1:{port}/config") == 401
+        user = Visitor(browser)
+        user.page.goto(f"http://127.0.0.1:{port}")
+        user.page.get_by_label("username").fill("anyone")
+        user.page.get_by_label("password").fill("secret")
+        user.clicks("Login")
+        user.sees("h1", "Inside")
+        user.page.close()
+    finally:
+        page.close()
 
 
-def test_only_runs_outlive_the_server(endless, visitor, server):
+def test_only_runs_outlive_the_server(endless, visitor, server, home):
+    """It comes last, since it ends the server."""
     assert status(urllib.request.Request(server.address, headers={"Host": "other.invalid"})) == 400
     visitor.page.close()
     record = endless.record()
@@ -400,20 +429,4 @@ def test_only_runs_outlive_the_server(endless, visitor, server):
     server.terminate()
     _, alive = psutil.wait_procs(helpers, timeout=10)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
-    assert endless.living()
-
-
-def test_another_server_finds_the_run_and_sees_it_killed(endless, browser, home):
-    with serving(home, f"--runs-dir={RUNS}", MEGATRON_EXT_PASSWORD="secret") as server:
-        assert status(f"{server.address}/config") == 401
-        user = Visitor(browser)
-        user.page.goto(server.address)
-        user.page.get_by_label("username").fill("anyone")
-        user.page.get_by_label("password").fill("secret")
-        user.clicks("Login")
-        watches(user, "endless")
-        user.sees("#run-status", "Running")
-        os.kill(endless.living()[0], signal.SIGKILL)
-        user.sees("#run-status", "Failed")
-        user.sees("#run-status .reason", "killed by SIGKILL")
-        assert user.faults == []
+    assert status_of(find_runs(home / RUNS)["endless"]).state == "running"
