@@ -317,12 +317,15 @@ def endless(visitor, home):
     user = afresh(visitor)
     user.unfolds("Validation, saving", "Advanced")
     user.types(train_iters=10**5, eval_interval=30, log_interval=1, extra="--num-workers 0")
-    user.starts("endless")
+    user.types(name="endless")
+    user.clicks("Start")
     run = Run(home / RUNS / "endless")
+    deadline = time.monotonic() + 180
     while "iteration        2/" not in run.log():
-        assert run.is_going()
+        assert time.monotonic() < deadline, run.log()
         time.sleep(0.02)
     pauses(run)
+    user.sees("#run-status h2", "endless")
     return run
 
 

@@ -16,6 +16,7 @@ from megatron_ext.ui.setup.judging import judge, search_layouts
 from megatron_ext.ui.setup.pasting import training_call
 from megatron_ext.ui.texts import Translator
 from tests.features.small_chat import save_chat_model
+from tests.harness.ranks import dist_url
 
 LAPTOP = Host(0, False, 0, 2, 16)
 WITH_TE = Host(8, True, 40, 64, 512, has_bf16=True)
@@ -67,6 +68,26 @@ def test_a_gpu_machine_is_judged_with_the_kernels_that_it_has(checked):
     refused = checked(WITHOUT_TE, sharding="zero1_offload", extra="--bf16")
     assert "Transformer Engine" in refused.marks["sharding"]
     assert "8 processes, not 16" in checked(WITH_TE, world_size="16").marks["world_size"]
+
+
+def detected():
+    return Host.detect()
+
+
+def trained(words):
+    main(["train", *words, f"--dist-url={dist_url()}"])
+
+
+def test_what_check_passes_on_a_gpu_machine_trains_there(te_ranks, checked, tmp_path):
+    (host,) = te_ranks.run(1, detected)
+    assert (host.gpus, host.has_transformer_engine, host.has_bf16) == (8, True, True)
+    verdict = checked(host, train_iters="2", extra="--num-workers 0")
+    assert verdict.is_ok and not verdict.on_cpu
+    te_ranks.run(1, trained, verdict.words)
+    assert (
+        "transformer_engine"
+        in (tmp_path / "run/checkpoints/iter_0000002/run_config.yaml").read_text()
+    )
 
 
 def test_a_broken_driver_does_not_become_a_run_on_the_cpu(checked):
