@@ -25,7 +25,7 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     unit = "GB" if max(peaks, default=0) > GB else "MB"
     yield f"parameters  {_parameter_counts(plan)}"
     yield f"FLOPs       {plan['flops_per_step']:.3e} a step, {plan['flops_per_token']:.3e} a token"
-    sizes = {part: _size(size) for part, size in plan["checkpoint_bytes"].items()}
+    sizes = {part: in_units(size) for part, size in plan["checkpoint_bytes"].items()}
     yield f"checkpoint  {sizes['total']}, of which {sizes['weights']} are weights"
     if plan["time"]:
         yield from _time_lines(plan)
@@ -49,12 +49,12 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"\n{_CHECKED}"
 
 
-def _size(size: int) -> str:
+def in_units(size: int) -> str:
     unit = next((name for name, bytes_ in _UNITS.items() if size >= bytes_), "KB")
     return f"{size / _UNITS[unit]:.1f} {unit}"
 
 
-def _rough(number: float) -> str:
+def rough(number: float) -> str:
     """Two digits, which is more than the cost model is good for."""
     rounded = float(f"{number:.2g}")
     return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
@@ -64,14 +64,14 @@ def _time_lines(plan: dict[str, Any]) -> Iterator[str]:
     time, gpus = plan["time"], plan["world_size"]
     hours = time["gpu_hours"]
     if hours is None:
-        yield f"GPU-hours   about {_rough(time['gpu_hours_per_billion_tokens'])} a billion tokens,"
+        yield f"GPU-hours   about {rough(time['gpu_hours_per_billion_tokens'])} a billion tokens,"
     else:
         yield (
-            f"GPU-hours   about {_rough(hours)} for {plan['total_tokens']:,} tokens "
-            f"({_rough(hours / gpus)} hours at a world size of {gpus:,}),"
+            f"GPU-hours   about {rough(hours)} for {plan['total_tokens']:,} tokens "
+            f"({rough(hours / gpus)} hours at a world size of {gpus:,}),"
         )
     yield (
-        f"            if a step takes {_rough(time['seconds_per_step'])} s, which is "
+        f"            if a step takes {rough(time['seconds_per_step'])} s, which is "
         f"{time['share_of_peak']:.0%} of --peak-tflops {time['peak_tflops']:g}"
     )
 
@@ -86,12 +86,17 @@ def _parameter_counts(plan: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def _memory_table(stages: list[dict[str, Any]], unit: str) -> Iterator[str]:
-    """One row for each run of pipeline stages that are alike."""
-    yield _row(f"{unit}, stage", "layers", *_COLUMNS)
+def alike_stages(stages: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each run of pipeline stages that are alike, with a name such as 1-6."""
     for stage, alike in itertools.groupby(range(len(stages)), key=stages.__getitem__):
         ranks = list(alike)
         name = f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
+        yield name, stage
+
+
+def _memory_table(stages: list[dict[str, Any]], unit: str) -> Iterator[str]:
+    yield _row(f"{unit}, stage", "layers", *_COLUMNS)
+    for name, stage in alike_stages(stages):
         sizes = [f"{stage[column] / _UNITS[unit]:.2f}" for column in _COLUMNS]
         yield _row(name, stage["layers"], *sizes)
 
@@ -106,6 +111,6 @@ def _layout_lines(layouts: list[dict[str, Any]], unit: str) -> Iterator[str]:
     for layout in layouts:
         figures = f"{layout['seconds_per_step']:.3g} s, {layout['peak'] / _UNITS[unit]:.1f} {unit}"
         if layout["gpu_hours"] is not None:
-            figures += f", {_rough(layout['gpu_hours'])} GPU-hours"
+            figures += f", {rough(layout['gpu_hours'])} GPU-hours"
         without = f", and without {' '.join(layout['remove'])}" if layout["remove"] else ""
         yield f"  {figures}: {layout['flags']}{without}"

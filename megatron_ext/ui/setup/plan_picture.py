@@ -1,17 +1,16 @@
 """A plan as a picture: each stage's memory against the limit, and the layouts that would fit."""
 
-import itertools
 import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from megatron_ext.arguments.settings import split_words
+from megatron_ext.preflight.planning.text import alike_stages, in_units, rough
 from megatron_ext.ui.markup import Html, joined, tag
 from megatron_ext.ui.setup.verdict import Verdict
 from megatron_ext.ui.texts import Translator
 
 _PARTS = ("weights", "gradients", "optimizer", "activations")
-_UNITS = {"TB": 2**40, "GB": 2**30, "MB": 2**20, "KB": 2**10}
 _LAYOUT_COLUMNS = {
     "tensor": "--tensor-model-parallel-size",
     "pipeline": "--pipeline-model-parallel-size",
@@ -23,14 +22,12 @@ _LAYOUT_COLUMNS = {
 _ABOUT_THE_PLAN = " planned "
 
 
-def size(count: float) -> str:
-    unit = next((name for name, bytes_ in _UNITS.items() if count >= bytes_), "KB")
-    return f"{count / _UNITS[unit]:,.1f} {unit}"
-
-
 def verdict_line(verdict: Verdict, say: Translator) -> str:
     assert verdict.plan and verdict.memory
-    sizes = {"peak": size(verdict.memory["peak"]), "limit": size(verdict.plan["usable_bytes"])}
+    sizes = {
+        "peak": in_units(verdict.memory["peak"]),
+        "limit": in_units(verdict.plan["usable_bytes"]),
+    }
     return say("plan.fits" if verdict.fits else "plan.does_not_fit", **sizes)
 
 
@@ -59,26 +56,26 @@ def _bars(memory: dict[str, Any], limit: int, say: Translator) -> Html:
     limit_line = tag("span.limit", style=f"left: {limit / scale:.2%}")
     stages = memory["stages"]
     cells = []
-    for stage, alike in itertools.groupby(range(len(stages)), key=stages.__getitem__):
-        ranks = list(alike)
-        name = f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
+    for name, stage in alike_stages(stages):
         segments = [
             tag(
                 f"span.part.{part}",
                 style=f"width: {stage[part] / scale:.2%}",
-                title=f"{say(f'plan.{part}')}: {size(stage[part])}",
+                title=f"{say(f'plan.{part}')}: {in_units(stage[part])}",
             )
             for part in _PARTS
         ]
         cells.append(tag("span.stage", say("plan.stage", name=name, layers=stage["layers"])))
         cells.append(tag("span.bar", *segments, limit_line))
-        cells.append(tag("span.total" + ".failed" * (stage["total"] > limit), size(stage["total"])))
+        cells.append(
+            tag("span.total" + ".failed" * (stage["total"] > limit), in_units(stage["total"]))
+        )
     fullest = max(stages, key=lambda stage: stage["total"])
     legend = [
-        tag("li", tag(f"span.swatch.{part}"), f"{say(f'plan.{part}')} {size(fullest[part])}")
+        tag("li", tag(f"span.swatch.{part}"), f"{say(f'plan.{part}')} {in_units(fullest[part])}")
         for part in _PARTS
     ]
-    legend.append(tag("li", tag("span.swatch.limit"), f"{say('plan.limit')} {size(limit)}"))
+    legend.append(tag("li", tag("span.swatch.limit"), f"{say('plan.limit')} {in_units(limit)}"))
     return joined([tag("div.bars", *cells), tag("ul.legend", *legend)])
 
 
@@ -86,24 +83,18 @@ def _facts(verdict: Verdict, plan: dict[str, Any], say: Translator) -> Iterator[
     for key in ("parameters", "active_parameters", "trained_parameters"):
         if key == "parameters" or plan[key] != plan["parameters"]:
             yield say(f"plan.{key}", count=plan[key])
-    yield say("plan.checkpoint", size=size(plan["checkpoint_bytes"]["total"]))
+    yield say("plan.checkpoint", size=in_units(plan["checkpoint_bytes"]["total"]))
     if not verdict.folder:  # The cost model is of a cluster's GPUs, not of this machine.
         time = plan["time"]
-        yield say("plan.step_time", seconds=_rough(time["seconds_per_step"]))
+        yield say("plan.step_time", seconds=rough(time["seconds_per_step"]))
         if time["gpu_hours"] is not None:
-            yield say("plan.gpu_hours", hours=_rough(time["gpu_hours"]))
+            yield say("plan.gpu_hours", hours=rough(time["gpu_hours"]))
 
 
 def _other_kernels(verdict: Verdict, plan: dict[str, Any], say: Translator) -> Iterator[str]:
     for kernels, memory in plan["memory"].items():
         if kernels != plan["kernels"] and not verdict.folder:
-            yield say("plan.other_kernels", kernels=kernels, peak=size(memory["peak"]))
-
-
-def _rough(number: float) -> str:
-    """Two digits, which is more than the cost model is good for."""
-    rounded = float(f"{number:.2g}")
-    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
+            yield say("plan.other_kernels", kernels=kernels, peak=in_units(memory["peak"]))
 
 
 def _layout_table(layouts: list[dict[str, Any]], say: Translator) -> Html:
@@ -115,7 +106,7 @@ def _layout_table(layouts: list[dict[str, Any]], say: Translator) -> Html:
         values = {each.flag: each.values for each in split_words(shlex.split(layout["flags"]))}
         cells = [values.get(flag, ["1"])[0] for flag in _LAYOUT_COLUMNS.values()]
         cells.append(say("plan.yes" if "--recompute-granularity" in values else "plan.no"))
-        cells += [size(layout["peak"]), f"{layout['seconds_per_step']:.3g}"]
+        cells += [in_units(layout["peak"]), f"{layout['seconds_per_step']:.3g}"]
         cells.append(tag("button", say("plan.apply")))
         row = (tag("td", cell) for cell in cells)
         rows.append(tag("tr", *row, data_choice=number, title=layout["flags"]))
